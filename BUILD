@@ -1,0 +1,47 @@
+load("//tools:library.bzl", "users")
+
+exports_files(["pyproject.toml"])
+
+# The dependency table: which of our libraries may use each part. Everything else, from
+# our tests to a downstream workspace, may use them all.
+LIBRARIES = [
+    "backends",
+    "backends/compiler",
+    "backends/runtime",
+    "compat",
+    "frameguard",
+    "optim",
+    "reductions",
+    "symshape",
+]
+
+[users(
+    name = part + "_users",
+    allowed = allowed,
+    libraries = LIBRARIES,
+) for part, allowed in {
+    "backends": ["backends"],
+    "backends_runtime": [
+        "backends",
+        "backends/compiler",
+    ],
+    "compat": [
+        "backends/compiler",
+        "optim",
+        "reductions",
+    ],
+    "frameguard": ["backends/compiler"],
+    "launcher": [
+        "backends/compiler",
+        "backends/runtime",
+        "optim",
+        "reductions",
+    ],
+    "optim": [],
+    "reductions": ["backends/compiler"],
+    "symshape": [
+        "backends/compiler",
+        "backends/runtime",
+    ],
+    "torch_internals": LIBRARIES,
+}.items()]

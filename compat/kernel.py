@@ -1,0 +1,104 @@
+"""What a kernel is, before and after it is compiled. Plain data, with no dependency."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+Grid = tuple[int, int, int]
+
+# The `struct` code of each type that a kernel can take by value.
+_SCALAR_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+
+
+@dataclass(frozen=True)
+class Param:
+    """One parameter of a kernel.
+
+    Attributes:
+        name: Its name in the source.
+        type: `i32`, `i64`, `fp32`, `fp64`, or a pointer in Triton's spelling, such as `*bf16`.
+        divisible_by_16: The caller promises an address, or an integer, that is a multiple of
+            16. The compiler needs that to emit vector loads.
+    """
+
+    name: str
+    type: str
+    divisible_by_16: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.type.startswith("*") and self.type not in _SCALAR_CODES:
+            raise ValueError(
+                f"parameter {self.name!r} has type {self.type!r}; "
+                f"expected a pointer or one of {', '.join(_SCALAR_CODES)}"
+            )
+
+    @property
+    def struct_code(self) -> str:
+        """How the `struct` module packs this parameter."""
+        return _SCALAR_CODES.get(self.type, "Q")
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A Triton kernel as text, with all that is needed to compile it.
+
+    Attributes:
+        name: The `@triton.jit` function to launch.
+        text: A module that defines it. `triton`, `tl` and `libdevice` are in scope, wherever
+            the installed Triton keeps them. Constants are written into the text.
+        params: The function's parameters, in order.
+        num_warps: Warps in each program.
+    """
+
+    name: str
+    text: str
+    params: tuple[Param, ...]
+    num_warps: int = 4
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel. Launching it needs the CUDA driver and no Triton.
+
+    Attributes:
+        source: The text that it was compiled from.
+        arch: The architecture of `cubin`, such as `sm_90`.
+        entry: The function's name in `cubin` and `ptx`.
+        params: The parameters that a caller passes.
+        hidden_params: How many pointers Triton appended to them; each is passed as null.
+        threads: Threads in each program.
+        shared_bytes: Dynamic shared memory of each program.
+    """
+
+    source: str
+    arch: str
+    entry: str
+    params: tuple[Param, ...]
+    hidden_params: int
+    threads: int
+    shared_bytes: int
+    cubin: bytes
+    ptx: str
+
+    def __repr__(self) -> str:
+        return f"<Binary {self.entry} for {self.arch}, {len(self.cubin)} bytes>"
+
+    def metadata(self) -> dict[str, Any]:
+        """Everything but `cubin` and `ptx`, as JSON values."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("cubin", "ptx")}
+        return {**fields, "params": [[p.name, p.type, p.divisible_by_16] for p in self.params]}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], cubin: bytes, ptx: str) -> Binary:
+        """The inverse of `metadata`."""
+        params = tuple(Param(*param) for param in metadata["params"])
+        return cls(**{**metadata, "params": params}, cubin=cubin, ptx=ptx)
+
+
+class Kernel(Protocol):
+    """A kernel that is ready to run, on a GPU or in the interpreter."""
+
+    def launch(self, grid: Grid, *args: float) -> None:
+        """Runs `grid` programs. A pointer is passed as its address, `tensor.data_ptr()`."""

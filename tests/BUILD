@@ -1,0 +1,8 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
+py_library(
+    name = "harness",
+    testonly = True,
+    srcs = ["conftest.py"] + glob(["harness/*.py"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,0 +1,5 @@
+exports_files([
+    "environments.py",
+    "matrix.bzl",
+    "pytest_main.py",
+])

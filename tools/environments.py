@@ -1,0 +1,135 @@
+"""Builds the Python environment of a matrix leg, and prints its interpreter's path.
+
+Usage: python3 tools/environments.py LEG
+
+Environments live outside the checkout, under $TRUEFOLD_TOOLS_DIR (by default
+~/.cache/truefold-tools). This script needs the standard library alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+_MATRIX = runpy.run_path(str(Path(__file__).with_name("matrix.bzl")))
+BASES: dict[str, dict[str, Any]] = _MATRIX["BASES"]
+LEGS: dict[str, dict[str, Any]] = _MATRIX["LEGS"]
+
+# torch 2.0.1 has no wheel for a later Python.
+_PYTHON = "3.11"
+
+
+def tools_dir() -> Path:
+    """Where environments and programs are installed."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TRUEFOLD_TOOLS_DIR") or cache / "truefold-tools")
+
+
+def conda_prefix(name: str, spec: str) -> Path | None:
+    """A prefix that holds conda-forge's `spec`, or None where it cannot be had."""
+    prefix = tools_dir() / "programs" / name
+    with _building(prefix, spec) as stale:
+        if stale:
+            client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+            if client is None:
+                return None
+            shutil.rmtree(prefix, ignore_errors=True)
+            options = ("-y", "-q", "--override-channels", "-c", "conda-forge")
+            try:
+                _run(client, "create", "-p", prefix, *options, spec)
+            except subprocess.CalledProcessError:
+                return None
+            _stamp(prefix).write_text(spec)
+    return prefix
+
+
+def leg_python(name: str) -> Path:
+    """The interpreter of leg `name`, installed first if need be."""
+    if name not in LEGS:
+        raise SystemExit(f"unknown leg {name!r}; the legs are {', '.join(LEGS)}")
+    leg = LEGS[name]
+    base = _base_python(leg["base"])
+    if not leg["overlay"]:
+        return base
+    root = tools_dir() / "legs" / name
+    python = root / "bin" / "python"
+    with _building(root, repr((leg["base"], leg["overlay"]))) as stale:
+        if stale:
+            _run(base, "-m", "venv", "--clear", "--without-pip", root)
+            (_site_packages(python) / "base.pth").write_text(f"{_site_packages(base)}\n")
+            _pip(python, "install", "--no-deps", "--ignore-installed", *leg["overlay"])
+            _stamp(root).write_text(repr((leg["base"], leg["overlay"])))
+    return python
+
+
+def _base_python(name: str) -> Path:
+    base = BASES[name]
+    root = tools_dir() / "bases" / name
+    python = root / "bin" / "python"
+    with _building(root, repr(base)) as stale:
+        if stale:
+            print(f"Installing {name} in {root}", file=sys.stderr)
+            if not python.exists():
+                _run(_system_python(), "-m", "venv", root)
+            _pip(python, "install", *base["install"])
+            if base["remove"]:
+                _pip(python, "uninstall", "-y", *base["remove"])
+            _stamp(root).write_text(repr(base))
+    return python
+
+
+def _system_python() -> Path:
+    if "{}.{}".format(*sys.version_info) == _PYTHON:
+        return Path(sys.executable)
+    found = shutil.which(f"python{_PYTHON}")
+    if found:
+        return Path(found)
+    prefix = conda_prefix("python", f"python={_PYTHON}")
+    if prefix is None:
+        raise SystemExit(f"the matrix needs python{_PYTHON} on PATH, or micromamba to install it")
+    return prefix / "bin" / "python"
+
+
+@contextlib.contextmanager
+def _building(root: Path, recipe: str) -> Iterator[bool]:
+    """Locks `root`, and tells whether it has yet to be built to the end from `recipe`."""
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield not _stamp(root).exists() or _stamp(root).read_text() != recipe
+
+
+def _stamp(root: Path) -> Path:
+    return root / "recipe.txt"
+
+
+def _site_packages(python: Path) -> Path:
+    query = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(subprocess.check_output([python, "-c", query], text=True).strip())
+
+
+def _pip(python: Path, command: str, *arguments: str) -> None:
+    _run(python, "-m", "pip", command, "--quiet", *arguments)
+
+
+def _run(*command: str | Path) -> None:
+    # Standard output carries the interpreter's path, and nothing else.
+    subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def main(arguments: Sequence[str]) -> None:
+    if len(arguments) != 1:
+        raise SystemExit(f"usage: environments.py {{{'|'.join(LEGS)}}}")
+    print(leg_python(arguments[0]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

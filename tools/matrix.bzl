@@ -1,0 +1,86 @@
+"""The support matrix: what each leg installs, and which tests it runs.
+
+Bazel loads this file and `tools/environments.py` reads it, so it holds only what
+Starlark and Python have in common.
+"""
+
+_TEST_TOOLS = [
+    "absl-py",
+    "expecttest",
+    "hypothesis",
+    "packaging",
+    "pytest",
+    "safetensors",
+    "setuptools<80",
+    "tqdm",
+]
+
+# A base is a whole virtual environment. Legs share bases, since a torch is gigabytes.
+BASES = {
+    "torch2_0": {
+        "install": _TEST_TOOLS + ["torch==2.0.1", "triton==2.0.0", "numpy<2"],
+        "remove": [],
+    },
+    "torch2_11": {
+        # Beside numpy 2.4, this interpreter fails on a loop with a run-time bound.
+        "install": _TEST_TOOLS + ["torch==2.11.0", "triton==3.6.0", "numpy<2.4"],
+        "remove": [],
+    },
+    "torch2_13": {
+        "install": _TEST_TOOLS + [
+            "torch==2.13.0",
+            "matplotlib",
+            "mypy",
+            "numpy",
+            "ruff",
+            "transformers",
+            "z3-solver",
+        ],
+        "remove": ["triton"],
+    },
+}
+
+_COMPILE_TESTS = [
+    "compat/test_compiler",
+    "compat/test_features",
+    "reductions/test_compile",
+]
+
+# `overlay` is installed on top of the base. `tests` are path prefixes under tests/.
+LEGS = {
+    "torch2_0": {
+        "base": "torch2_0",
+        "overlay": [],
+        "tests": ["compat", "frameguard", "optim", "reductions", "symshape"],
+    },
+    "torch2_11": {
+        "base": "torch2_11",
+        "overlay": [],
+        "tests": ["compat", "frameguard", "optim", "reductions"],
+    },
+    "no_triton": {
+        "base": "torch2_13",
+        "overlay": [],
+        "tests": ["compat", "reductions"],
+    },
+    "triton2_1": {
+        "base": "torch2_0",
+        "overlay": ["triton==2.1.0"],
+        "tests": _COMPILE_TESTS,
+    },
+    "triton2_3": {
+        "base": "torch2_0",
+        "overlay": ["triton==2.3.1"],
+        "tests": _COMPILE_TESTS,
+    },
+    "triton3_2": {
+        "base": "torch2_13",
+        "overlay": ["triton==3.2.0", "numpy<2.4"],
+        "tests": ["compat", "reductions"],
+    },
+    "newest": {
+        "base": "torch2_13",
+        "overlay": ["triton==3.9.0"],
+        "tests": [""],
+    },
+}
