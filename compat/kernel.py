@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +11,13 @@ Grid = tuple[int, int, int]
 
 # The `struct` code of each type that a kernel can take by value.
 _SCALAR_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+
+
+def capability(arch: str) -> int:
+    """The compute capability that `arch` names: 90 for "sm_90"."""
+    if not isinstance(arch, str) or not re.fullmatch(r"sm_[1-9]\d{1,2}", arch):
+        raise ValueError(f"expected an architecture such as 'sm_80' or 'sm_90', got {arch!r}")
+    return int(arch.removeprefix("sm_"))
 
 
 @dataclass(frozen=True)
@@ -102,3 +110,6 @@ class Kernel(Protocol):
 
     def launch(self, grid: Grid, *args: float) -> None:
         """Runs `grid` programs. A pointer is passed as its address, `tensor.data_ptr()`."""
+
+    def bind(self, grid: Grid, *last_args: float) -> Callable[..., None]:
+        """A quicker `launch` for one grid and fixed last arguments. It takes the others."""

@@ -1,0 +1,91 @@
+"""Triton source to cubin and PTX for a named architecture. It needs no GPU."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from truefold.compat import disk_cache, worker
+from truefold.compat.flags import features
+from truefold.compat.kernel import Binary, KernelSource, capability
+
+# Part of every key: raise it when the same source would now give another entry.
+_ENTRY_FORMAT = 1
+_MAX_WORKERS = 8
+
+
+class CompileError(RuntimeError):
+    """A kernel did not compile. The message holds Triton's reason and the source."""
+
+
+def compile_kernel(source: KernelSource, arch: str) -> Binary:
+    """Compiles `source` for `arch`, such as "sm_90", or finds it in the disk cache.
+
+    Raises:
+        CompileError: There is no usable Triton, or it refused the source, or crashed on it.
+    """
+    number, flags = capability(arch), features()
+    if not flags.triton:
+        raise CompileError(f"cannot compile {source.name}: {flags.triton_problem}")
+    key = repr((_ENTRY_FORMAT, flags.fingerprint, arch, source))
+    if (entry := disk_cache.read("kernels", key)) is not None:
+        return decode(entry)
+    try:
+        built = worker.call(
+            "truefold.compat.triton_compile", "build", source, number, str(flags.triton_version)
+        )
+    except worker.WorkerError as error:
+        raise CompileError(
+            f"Triton {flags.triton_version} failed to compile {source.name} for {arch}: "
+            f"{error}\n\nThe source:\n{source.text}"
+        ) from None
+    binary = _binary(source, arch, *built)
+    disk_cache.write("kernels", key, encode(binary))
+    return binary
+
+
+def compile_kernels(sources: Iterable[KernelSource], arch: str) -> list[Binary]:
+    """`compile_kernel` of each source, on several cores, and once for equal sources."""
+    sources = list(sources)
+    distinct = list(dict.fromkeys(sources))
+    if len(distinct) <= 1:
+        return [compile_kernel(source, arch) for source in sources]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(min(cores or 1, _MAX_WORKERS)) as pool:
+        binaries = pool.map(lambda source: compile_kernel(source, arch), distinct)
+        by_source = dict(zip(distinct, binaries, strict=True))
+    return [by_source[source] for source in sources]
+
+
+def encode(binary: Binary) -> bytes:
+    """`binary` as one string of bytes: a line of JSON, then the cubin."""
+    return json.dumps([binary.metadata(), binary.ptx]).encode() + b"\n" + binary.cubin
+
+
+def decode(entry: bytes) -> Binary:
+    """The inverse of `encode`."""
+    header, _, cubin = entry.partition(b"\n")
+    metadata, ptx = json.loads(header)
+    return Binary.from_metadata(metadata, cubin, ptx)
+
+
+def _binary(source: KernelSource, arch: str, cubin: bytes, ptx: str, shared_bytes: int) -> Binary:
+    # The entry's name and parameters change between Tritons, so read them off the PTX.
+    signature = re.search(r"\.entry\s+(\w+)\s*\(([^)]*)\)", ptx)
+    if signature is None:
+        raise CompileError(f"the PTX of {source.name} has no entry")
+    return Binary(
+        source=source.text,
+        arch=arch,
+        entry=signature[1],
+        params=source.params,
+        hidden_params=signature[2].count(".param") - len(source.params),
+        threads=32 * source.num_warps,
+        shared_bytes=shared_bytes,
+        cubin=cubin,
+        # Triton targets `sm_90a`, which no later card accepts, whether or not it needs to.
+        ptx=re.sub(r"(\.target sm_\d+)a", r"\1", ptx),
+    )

@@ -1,0 +1,120 @@
+"""Changes that make Triton's interpreter behave as the GPU does.
+
+As shipped, it truncates to bf16 where the GPU rounds, lets NaN win `tl.max` on some versions,
+reads zeros under a mask where the GPU reads anything, and has no libdevice. It also folds a
+custom `tl.reduce` one element at a time and in order, which is slow and hides a combine that
+is not commutative.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as engine
+
+# An object, the name of one of its attributes, and the value that it has during a launch.
+Patch = tuple[Any, str, Any]
+
+TYPE_NAMES = {
+    **{name: name for name in ("fp16", "bf16", "fp32", "fp64")},
+    **{f"i{bits}": f"int{bits}" for bits in (1, 8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+_BUILT_IN_FOLDS: dict[str, np.ufunc] = {
+    "_sum_combine": np.add,
+    "_elementwise_max": np.fmax,
+    "_elementwise_min": np.fmin,
+}
+_TORCH_NAMES = {"div_rn": "div", "sqrt_rn": "sqrt", "rint": "round", "nearbyint": "round"}
+
+
+class Libdevice:
+    """CUDA's math library, computed by the torch function of the same name."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, _TORCH_NAMES.get(name, name))
+
+        def call(*args: Any) -> Any:
+            operands = [torch.tensor(arg.handle.data, device="cpu") for arg in args]
+            widest = max(args, key=lambda arg: arg.handle.data.size)
+            result = function(*operands).numpy()
+            return tl.tensor(engine.TensorHandle(result, widest.dtype), widest.type)
+
+        return call
+
+
+def patches() -> list[Patch]:
+    """Every change, for the interpreter of any Triton from 3.2 on."""
+    builder = engine.interpreter_builder
+    cast, masked_load = builder.cast_impl, builder.create_masked_load
+
+    def rounding_cast(source: Any, target: Any) -> Any:
+        pair = (source.dtype.scalar, target.scalar)
+        if pair == (tl.float32, tl.bfloat16):
+            return engine.TensorHandle(_round_to_bf16(source.data), tl.bfloat16)
+        if pair == (tl.bfloat16, tl.float32):
+            widened = source.data.astype(np.uint32) << np.uint32(16)
+            return engine.TensorHandle(widened.view(np.float32), tl.float32)
+        return cast(source, target)
+
+    def poisoned_load(pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
+        if other is None:
+            element = pointers.get_element_ty()
+            dtype = engine._get_np_dtype(element)
+            # All ones but the sign: NaN as a float, and the largest signed integer.
+            poison = np.array(2 ** (8 * dtype.itemsize - 1) - 1, f"u{dtype.itemsize}").view(dtype)
+            other = engine.TensorHandle(np.full(pointers.data.shape, poison), element)
+        return masked_load(pointers, mask, other, *rest)
+
+    return [
+        (builder, "cast_impl", rounding_cast),
+        (builder, "create_masked_load", poisoned_load),
+        (builder, "create_maxnumf", lambda a, b: builder.binary_op(a, b, np.fmax)),
+        (builder, "create_minnumf", lambda a, b: builder.binary_op(a, b, np.fmin)),
+        # Overflow checks do nothing outside debug mode, and triple the cost of integer work.
+        (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        # numpy 2.4 refuses `int` of a one-element array, which a loop's bound is.
+        (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
+        (tl, "reduce", _reduce),
+        (tl.core, "reduce", _reduce),
+    ]
+
+
+def _round_to_bf16(data: Any) -> Any:
+    bits = np.ascontiguousarray(data).view(np.uint32)
+    nearest_even = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(data), 0x7FFF, nearest_even).astype(np.uint16)
+
+
+def _reduce(blocks: Any, axis: int | None, combine_fn: Any, keep_dims: bool = False) -> Any:
+    if not isinstance(blocks, tuple):
+        return _reduce((blocks,), axis, combine_fn, keep_dims)[0]
+    dtypes = [block.dtype for block in blocks]
+    arrays = [block.handle.data for block in blocks]
+    shape = [size if axis not in (None, i) else 1 for i, size in enumerate(arrays[0].shape)]
+    if not keep_dims:
+        shape = [] if axis is None else np.delete(shape, axis).tolist()
+    arrays = [a.ravel() if axis is None else np.moveaxis(a, axis, 0) for a in arrays]
+    if fold := _BUILT_IN_FOLDS.get(combine_fn.fn.__name__):
+        arrays = [fold.reduce(arrays[0], 0, arrays[0].dtype, keepdims=True)]
+    while half := len(arrays[0]) // 2:
+        # The upper half goes first: on a GPU, either lane of a pair may.
+        operands = [
+            _tensor(array[part], dtype, array[part].shape)
+            for part in (slice(half, None), slice(half))
+            for array, dtype in zip(arrays, dtypes, strict=True)
+        ]
+        merged = combine_fn(*operands)
+        arrays = [each.handle.data for each in (merged if len(blocks) > 1 else [merged])]
+    return tuple(_tensor(a, dtype, shape) for a, dtype in zip(arrays, dtypes, strict=True))
+
+
+def _tensor(data: Any, dtype: Any, shape: Any) -> Any:
+    handle = engine.TensorHandle(np.ascontiguousarray(data).reshape(shape or 1), dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)

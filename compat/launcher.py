@@ -1,0 +1,121 @@
+"""Launches a compiled kernel through the CUDA driver, on torch's current stream.
+
+Triton's own launcher costs more than a whole torch operation. This one packs the arguments
+into a prepared buffer and makes one driver call.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from truefold.compat import driver
+from truefold.compat.kernel import Binary, Grid, capability
+
+# CUlaunchConfig: the grid, the block and shared memory; then the stream, and no attributes.
+# The kernel's arguments follow it in the same buffer.
+_SHAPE = "7I4x"
+_STREAM = "Q16x"
+_STREAM_OFFSET = struct.calcsize(_SHAPE)
+
+# A buffer, and the address of each argument in it.
+_Frame = tuple["ctypes.Array[ctypes.c_uint64]", "ctypes.Array[ctypes.c_void_p]"]
+
+
+def device_arch(device: int) -> str:
+    """The architecture of CUDA device number `device`, such as "sm_90"."""
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def image_for(binary: Binary, arch: str) -> bytes:
+    """What a card of `arch` can load: the cubin within its generation, the PTX after it."""
+    built, card = capability(binary.arch), capability(arch)
+    if card < built:
+        raise driver.DriverError(
+            f"{binary.entry} was compiled for {binary.arch}, and cannot run on this {arch} GPU"
+        )
+    # From sm_90 on, Triton's cubins are specific to one chip.
+    same = card == built or (card // 10 == built // 10 and built < 90)
+    return binary.cubin if same else binary.ptx.encode()
+
+
+class CudaKernel:
+    """A kernel loaded on one GPU. Threads may share it, and a CUDA graph may capture it."""
+
+    def __init__(self, binary: Binary, device: int) -> None:
+        image = image_for(binary, device_arch(device))
+        self.binary = binary
+        self.device = device
+        self._function = driver.load_function(image, binary.entry, binary.shared_bytes, device)
+        self._launch = driver.library().cuLaunchKernelEx
+        self._stream = torch._C._cuda_getCurrentRawStream
+        # With one GPU, a thread's context is the right one or none, and the driver tells us.
+        self._other_devices = torch.cuda.device_count() > 1
+        self._codes = [param.struct_code for param in binary.params]
+        self._pack = struct.Struct(_SHAPE + _STREAM + "".join(self._codes)).pack_into
+        self._block = (binary.threads, 1, 1, binary.shared_bytes)
+        # A launch borrows a frame, so that no other thread can write it meanwhile.
+        self._frames: list[_Frame] = []
+
+    def launch(self, grid: Grid, *args: float) -> None:
+        """Runs `grid` programs. A pointer is passed as its address."""
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            frame = self._new_frame()
+        self._pack(frame[0], 0, *grid, *self._block, self._stream(self.device), *args)
+        if 0 not in grid:
+            self._submit(frame)
+        self._frames.append(frame)
+
+    def bind(self, grid: Grid, *last_args: float) -> Callable[..., None]:
+        """A quicker `launch` for one grid and fixed last arguments. It takes the others."""
+        if 0 in grid:
+            return lambda *args: None
+        free = len(self._codes) - len(last_args)
+        pack = struct.Struct(_STREAM + "".join(self._codes[:free])).pack_into
+        launch, function, stream, device = self._launch, self._function, self._stream, self.device
+        other_devices = self._other_devices
+        frames: list[Any] = []
+
+        def bound(*args: float) -> None:
+            try:
+                frame = frames.pop()
+            except IndexError:
+                frame = self._new_frame()
+                self._pack(frame[0], 0, *grid, *self._block, 0, *args, *last_args)
+            buffer, addresses = frame
+            pack(buffer, _STREAM_OFFSET, stream(device), *args)
+            if other_devices:
+                self._submit(frame)
+            elif status := launch(buffer, function, addresses, None):
+                self._recover(status, frame)
+            frames.append(frame)
+
+        return bound
+
+    def _new_frame(self) -> _Frame:
+        layout, offsets = _SHAPE + _STREAM, []
+        for code in [*self._codes, *"Q" * self.binary.hidden_params]:
+            layout += code
+            offsets.append(struct.calcsize(layout) - struct.calcsize(code))
+        buffer = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
+        start = ctypes.addressof(buffer)
+        return buffer, (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+
+    def _submit(self, frame: _Frame) -> None:
+        if self._other_devices and torch._C._cuda_getDevice() != self.device:
+            self._recover(driver.INVALID_CONTEXT, frame)
+        elif status := self._launch(frame[0], self._function, frame[1], None):
+            self._recover(status, frame)
+
+    def _recover(self, status: int, frame: _Frame) -> None:
+        """Launches again under our own context, if the thread had another or none."""
+        if status in (driver.INVALID_CONTEXT, driver.INVALID_HANDLE):
+            with driver.on_device(self.device):
+                status = self._launch(frame[0], self._function, frame[1], None)
+        driver.check(status, f"launching {self.binary.entry}")
