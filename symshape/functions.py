@@ -1,0 +1,243 @@
+"""Functions that take symbolic and plain numbers alike."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from truefold.symshape import codegen
+from truefold.symshape.dispatch import call_innermost
+from truefold.symshape.expression import Pool, Symbol, symbols_in
+from truefold.symshape.node import SymNode
+from truefold.symshape.operations import value_of
+from truefold.symshape.wrappers import (
+    OPERATORS,
+    BoolLike,
+    FloatLike,
+    IntLike,
+    Number,
+    Symbolic,
+    binary_operator,
+    plain,
+    to_node,
+    wrap_node,
+)
+
+
+def _plain(value: object) -> int | float:
+    number = plain(value)
+    if number is None:
+        raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
+    return number
+
+
+def guard_int(value: IntLike) -> int:
+    """The value as a plain int, with a guard that it stays so.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> env = ShapeEnv()
+    >>> guard_int(env.symbol("n", hint=7) + 1), str(env.guards[0])
+    (8, 'n == 7')
+    """
+    return value.node.guard_int() if isinstance(value, Symbolic) else operator.index(value)
+
+
+def guard_float(value: Number) -> float:
+    """The value as a plain float, with a guard that it stays so.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> guard_float(ShapeEnv().symbol("n", hint=7) / 2)
+    3.5
+    """
+    return value.node.guard_float() if isinstance(value, Symbolic) else float(_plain(value))
+
+
+def guard_bool(value: Number) -> bool:
+    """Whether the value is true, with a guard that it stays so.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> guard_bool(ShapeEnv().symbol("n", hint=7) > 4)
+    True
+    """
+    return bool(value if isinstance(value, Symbolic) else _plain(value))
+
+
+def known_true(condition: BoolLike) -> bool:
+    """Whether `condition` follows from the ranges and guards so far. It never adds a guard.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n", hint=7)
+    >>> known_true(n // 2 <= n), known_true(n > 4)
+    (True, False)
+    """
+    if not isinstance(condition, Symbolic):
+        return bool(_plain(condition))
+    node = condition.node
+    if not node.is_bool():
+        raise TypeError(f"expected a condition, but {condition} is a number")
+    return node.trace.known(node.expr) is True
+
+
+def sym_int(value: Number) -> IntLike:
+    """`int(value)`, kept symbolic.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> sym_int(ShapeEnv().symbol("n") * 1.5)
+    int(n * 1.5)
+    """
+    return wrap_node(value.node.sym_int()) if isinstance(value, Symbolic) else int(_plain(value))
+
+
+def sym_float(value: Number) -> FloatLike:
+    """`float(value)`, kept symbolic.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> sym_float(ShapeEnv().symbol("n")), sym_float(3)
+    (float(n), 3.0)
+    """
+    if isinstance(value, Symbolic):
+        result: FloatLike = wrap_node(value.node.sym_float())
+        return result
+    return float(_plain(value))
+
+
+def sym_sqrt(value: Number) -> FloatLike:
+    """`math.sqrt(value)`, kept symbolic.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> sym_sqrt(ShapeEnv().symbol("n")), sym_sqrt(9)
+    (sqrt(n), 3.0)
+    """
+    if isinstance(value, Symbolic):
+        result: FloatLike = wrap_node(value.node.sym_sqrt())
+        return result
+    return math.sqrt(value)
+
+
+def sym_not(value: Number) -> BoolLike:
+    """`not value`, kept symbolic.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> sym_not(ShapeEnv().symbol("n") > 4)
+    n <= 4
+    """
+    return wrap_node(value.node.sym_not()) if isinstance(value, Symbolic) else not _plain(value)
+
+
+_MIN = (min, binary_operator("sym_min"), binary_operator("sym_min", reflected=True))
+_MAX = (max, binary_operator("sym_max"), binary_operator("sym_max", reflected=True))
+
+
+def _extreme(ways: Sequence[Callable[[Any, Any], Any]], best: Any, others: Iterable[Any]) -> Any:
+    on_plain, forward, reflected = ways
+    for other in others:
+        if isinstance(best, Symbolic):
+            best = forward(best, other if isinstance(other, Symbolic) else _plain(other))
+        elif isinstance(other, Symbolic):
+            best = reflected(other, _plain(best))
+        else:
+            best = on_plain(_plain(best), _plain(other))
+    return best
+
+
+def sym_min(a: Number, b: Number, *more: Number) -> Any:
+    """`min`, kept symbolic. Between an int and a float it guards, since the type is at stake.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n")
+    >>> sym_min(n, 512), sym_min(n, n + 1)
+    (min(n, 512), n)
+    """
+    return _extreme(_MIN, a, (b, *more))
+
+
+def sym_max(a: Number, b: Number, *more: Number) -> Any:
+    """`max`, kept symbolic. Between an int and a float it guards, since the type is at stake.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n")
+    >>> sym_max(n, 1), sym_max(n, 0)
+    (max(n, 1), n)
+    """
+    return _extreme(_MAX, a, (b, *more))
+
+
+def evaluate(value: Number, values: codegen.Values) -> Any:
+    """The plain number that `value` is when its symbols have `values`.
+
+    An expression may have been simplified with the guards made before it, so the result is that
+    of the traced code wherever `ShapeEnv.holds` is true.
+
+    Raises:
+        GuardError: One of its symbols is given a value outside the declared range.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> evaluate(ShapeEnv().symbol("n", hint=7) // 2 + 1, {"n": 9})
+    5
+    """
+    if not isinstance(value, Symbolic):
+        return _plain(value)
+    symbols = list(symbols_in(value.node.expr))
+    given = codegen.read_values(symbols, values)
+    codegen.check_ranges(symbols, given)
+    return value_of(value.node.expr, {symbol: given[symbol.name] for symbol in symbols})
+
+
+def compile_expressions(
+    expressions: Iterable[Number],
+) -> Callable[[codegen.Values], tuple[Any, ...]]:
+    """One fast function that does what `evaluate` would for each expression, and returns a tuple.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n")
+    >>> launch = compile_expressions([(n + 127) // 128, 4 * n, 1])
+    >>> launch({"n": 1000})
+    (8, 4000, 1)
+    """
+    constants = Pool()
+    roots = [
+        each.node.expr if isinstance(each, Symbolic) else constants.constant(_plain(each))
+        for each in expressions
+    ]
+    symbols: list[Symbol] = sorted(symbols_in(*roots), key=lambda symbol: symbol.name)
+    return codegen.compile_values(symbols, roots)
+
+
+def free_symbols(*values: Number) -> tuple[str, ...]:
+    """The names of the symbols in `values`, in the order in which they were declared.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> env = ShapeEnv()
+    >>> a, b = env.symbol("a"), env.symbol("b")
+    >>> free_symbols(b // 2 + a, 3)
+    ('a', 'b')
+    """
+    roots = [value.node.expr for value in values if isinstance(value, Symbolic)]
+    return tuple(dict.fromkeys(symbol.name for symbol in symbols_in(*roots)))
+
+
+def is_integer(value: Number) -> BoolLike:
+    return value.is_integer() if isinstance(value, Symbolic) else float(value).is_integer()
+
+
+_SHOWN_TO_MODES: dict[str, Callable[..., Any]] = {
+    **{name: function for name, (function, _) in OPERATORS.items()},
+    **{f.__name__: f for f in (sym_int, sym_float, sym_sqrt, sym_not, is_integer)},
+    "sym_min": sym_min,
+    "sym_max": sym_max,
+    "round": round,
+}
+
+
+def dispatch(name: str, *nodes: SymNode) -> SymNode:
+    """Hands `SymNode`'s method `name` to the innermost mode."""
+    args = tuple(map(wrap_node, nodes))
+    types = tuple(dict.fromkeys(type(arg) for arg in args if isinstance(arg, Symbolic)))
+    result = call_innermost(_SHOWN_TO_MODES[name], types, args)
+    if not isinstance(result, Number):
+        raise TypeError(
+            f"__sym_dispatch__ returned {type(result).__name__} for {name}, not a number"
+        )
+    return to_node(nodes[0], result)

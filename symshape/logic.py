@@ -1,0 +1,132 @@
+"""Conditions in normal form.
+
+A comparison of integers becomes `base <= k`, `base >= k`, `base == k` or `base != k`, so `a < b`,
+`b > a` and `not 2*a >= 2*b` are one expression. Comparisons of floats stay as they were written:
+with NaN, `not x < y` is not `x >= y`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from truefold.symshape.expression import Expr, by_age, common_factors, divide_terms
+from truefold.symshape.facts import Facts
+from truefold.symshape.intervals import EVERYTHING
+from truefold.symshape.operations import OPERATIONS
+
+COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+
+MAX_FLATTENED = 32
+"""Nested `and`, `or`, `min` and `max` merge up to this many operands, which bounds each step."""
+
+
+def compare(facts: Facts, op: str, a: Expr, b: Expr) -> Expr:
+    if a.kind is float or b.kind is float:
+        return _compare_floats(facts, op, a, b)
+    pool = facts.pool
+    if b.value is not None:
+        difference, bound = a, b.value
+    else:
+        difference, bound = pool.add(a, b, -1), 0
+    if not bound and len(difference.terms) > 1 and () not in difference.terms:
+        # A positive common factor changes no sign: n*a == n*b is a == b.
+        factors = tuple(x for x in common_factors(difference.terms) if facts.bounds(x)[0] > 0)
+        if factors:
+            difference = pool.polynomial(divide_terms(difference.terms, factors))
+    if difference.value is not None:
+        return pool.true if OPERATIONS[op].function(difference.value, bound) else pool.false
+    scale, base, offset = pool.primitive(difference)
+    bound -= offset
+    if op == "eq" or op == "ne":
+        if bound % scale:
+            return pool.false if op == "eq" else pool.true
+        return _relation(facts, op, base, bound // scale)
+    if op == "lt":
+        op, bound = "le", bound - 1
+    elif op == "gt":
+        op, bound = "ge", bound + 1
+    if (op == "le") == (scale > 0):
+        return _relation(facts, "le", base, bound // scale)
+    return _relation(facts, "ge", base, -(-bound // scale))
+
+
+def _relation(facts: Facts, op: str, base: Expr, bound: int) -> Expr:
+    low, high = facts.bounds(base)
+    if op == "le":
+        always, never = high <= bound, low > bound
+    elif op == "ge":
+        always, never = low >= bound, high < bound
+    else:
+        always, never = low == high == bound, facts.rules_out(base, bound)
+        if op == "ne":
+            always, never = never, always
+    if always or never:
+        return facts.pool.true if always else facts.pool.false
+    return recall(facts, facts.pool.atom(op, bool, (base, facts.pool.integer(bound))))
+
+
+def _compare_floats(facts: Facts, op: str, a: Expr, b: Expr) -> Expr:
+    pool, test = facts.pool, OPERATIONS[op].function
+    if a.value is not None and b.value is not None:
+        return pool.constant(test(a.value, b.value))
+    left, right = facts.bounds(a), facts.bounds(b)
+    if EVERYTHING not in (left, right):
+        outcome = test(left[0], right[1])
+        apart = left[1] < right[0] or right[1] < left[0]
+        if apart or (op not in ("eq", "ne") and outcome == test(left[1], right[0])):
+            return pool.constant(outcome)
+    return recall(facts, pool.atom(op, bool, (a, b)))
+
+
+def recall(facts: Facts, condition: Expr) -> Expr:
+    """`condition`, or its outcome if that has been recorded."""
+    outcome = facts.truths.get(condition)
+    if outcome is None:
+        return condition
+    return facts.pool.true if outcome else facts.pool.false
+
+
+def is_relation(condition: Expr) -> bool:
+    """Whether `condition` compares a non-constant integer with a constant, as `compare` writes."""
+    if condition.op not in ("le", "ge", "eq", "ne"):
+        return False
+    base, bound = condition.args
+    return base.kind is int and base.value is None and type(bound.value) is int
+
+
+def negate(facts: Facts, condition: Expr) -> Expr:
+    """The opposite of `condition`, by its form alone."""
+    pool, op, args = facts.pool, condition.op, condition.args
+    if condition.value is not None:
+        return pool.false if condition.value else pool.true
+    if op == "not":
+        return args[0]
+    if op == "eq" or op == "ne":
+        return pool.atom("ne" if op == "eq" else "eq", bool, args)
+    if is_relation(condition):
+        opposite, step = ("ge", 1) if op == "le" else ("le", -1)
+        return pool.atom(opposite, bool, (args[0], pool.integer(args[1].value + step)))
+    return pool.atom("not", bool, (condition,))
+
+
+def connect(facts: Facts, op: str, conditions: Iterable[Expr]) -> Expr:
+    """The `and` or the `or` of `conditions`."""
+    pool = facts.pool
+    neutral, decisive = (pool.true, pool.false) if op == "and" else (pool.false, pool.true)
+    parts = dict.fromkeys(flatten(op, conditions))
+    parts.pop(neutral, None)
+    if decisive in parts or any(negate(facts, part) in parts for part in parts):
+        return decisive
+    if len(parts) < 2:
+        return next(iter(parts), neutral)
+    return recall(facts, pool.atom(op, bool, tuple(sorted(parts, key=by_age))))
+
+
+def flatten(op: str, operands: Iterable[Expr]) -> list[Expr]:
+    return [
+        part
+        for operand in operands
+        for part in (
+            operand.args if operand.op == op and len(operand.args) < MAX_FLATTENED else (operand,)
+        )
+    ]

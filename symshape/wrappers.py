@@ -1,0 +1,241 @@
+"""`SymInt`, `SymFloat` and `SymBool`: a `SymNode` with Python's operators."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from truefold.symshape import semantics
+from truefold.symshape.dispatch import active
+from truefold.symshape.node import SymNode, node_of, operate
+
+# The one table: SymNode's method, the function that a mode is shown, and how Python calls it.
+# The magic method is the node's, in double underscores.
+OPERATORS: dict[str, tuple[Callable[..., Any], str]] = {
+    "add": (operator.add, "reflected"),
+    "sub": (operator.sub, "reflected"),
+    "mul": (operator.mul, "reflected"),
+    "truediv": (operator.truediv, "reflected"),
+    "floordiv": (operator.floordiv, "reflected"),
+    "mod": (operator.mod, "reflected"),
+    "pow": (operator.pow, "reflected"),
+    "lshift": (operator.lshift, "reflected"),
+    "rshift": (operator.rshift, "reflected"),
+    "and_": (operator.and_, "reflected"),
+    "or_": (operator.or_, "reflected"),
+    "xor": (operator.xor, "reflected"),
+    "eq": (operator.eq, "binary"),
+    "ne": (operator.ne, "binary"),
+    "lt": (operator.lt, "binary"),
+    "le": (operator.le, "binary"),
+    "gt": (operator.gt, "binary"),
+    "ge": (operator.ge, "binary"),
+    "neg": (operator.neg, "unary"),
+    "pos": (operator.pos, "unary"),
+    "abs": (operator.abs, "unary"),
+    "invert": (operator.invert, "unary"),
+    "floor": (math.floor, "unary"),
+    "ceil": (math.ceil, "unary"),
+    "trunc": (math.trunc, "unary"),
+}
+
+
+class Symbolic:
+    """What the three wrappers share."""
+
+    __slots__ = ("node",)
+
+    # A set or a dict would compare by hash alone, and so take a branch with no guard.
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, node: SymNode) -> None:
+        self.node = node
+
+    def __repr__(self) -> str:
+        return self.node.str()
+
+    def __bool__(self) -> bool:
+        node = self.node
+        results = node.trace.results
+        outcome: bool | None = results.get(node)
+        if outcome is None:
+            outcome = results[node] = node.guard_bool()
+        return outcome
+
+    def __int__(self) -> int:
+        node = self.node
+        return node_of(node.trace, semantics.apply(node.trace, "sym_int", node.expr)).guard_int()
+
+    def __float__(self) -> float:
+        return self.node.guard_float()
+
+    def __round__(self, ndigits: IntLike | None = None) -> Any:
+        if ndigits is None:
+            return wrap_node(self.node.round())
+        return wrap_node(self.node.round(to_node(self.node, ndigits)))
+
+    def __divmod__(self, other: Number) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Number) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __copy__(self) -> Symbolic:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Symbolic:
+        # A copy with its own environment would put its guards where nobody looks.
+        return self
+
+    def is_integer(self) -> BoolLike:
+        result: BoolLike = wrap_node(self.node.is_integer())
+        return result
+
+    if TYPE_CHECKING:
+        # A result's type depends on values (`2 ** n`), and a constant comes back plain.
+        def _unary(self) -> Any: ...
+        def _binary(self, other: Number, /) -> Any: ...
+        def _ordering(self, other: Number, /) -> BoolLike: ...
+        def __eq__(self, other: object) -> BoolLike: ...  # type: ignore[override]
+        def __ne__(self, other: object) -> BoolLike: ...  # type: ignore[override]
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _binary
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _binary
+        __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _binary
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _ordering
+        __neg__ = __pos__ = __abs__ = __invert__ = __floor__ = __ceil__ = __trunc__ = _unary
+
+
+class SymInt(Symbolic):
+    """A symbolic `int`. Arithmetic stays symbolic; `bool()`, `int()` and indexing add a guard.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n", hint=7)
+    >>> (n + 1) * (n - 1), n / 2, n - n
+    (n**2 - 1, n / 2, 0)
+    """
+
+    __slots__ = ()
+
+    def __index__(self) -> int:
+        return self.node.guard_int()
+
+    def bit_length(self) -> int:
+        """As `int.bit_length`. It guards on the range with that length, not on the value."""
+        size = abs(self)
+        length = 0 if self.node.hint is None else int(self.node.hint).bit_length()
+        while not size < 1 << length:
+            length += 1
+        bool(size >= (1 << length) >> 1)
+        return length
+
+
+class SymFloat(Symbolic):
+    """A symbolic `float`. It is never rearranged, so it rounds exactly as Python would.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> ShapeEnv().symbol("n", hint=7) * 0.5 + 1
+    n * 0.5 + 1
+    """
+
+    __slots__ = ()
+
+
+class SymBool(Symbolic):
+    """A symbolic `bool`. `&`, `|` and `sym_not` stay symbolic; `and`, `or` and `not` branch.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> n = ShapeEnv().symbol("n", hint=7)
+    >>> (n > 2) & (n % 2 == 1)
+    n >= 3 and n % 2 == 1
+    """
+
+    __slots__ = ()
+
+    def __index__(self) -> int:
+        return int(self.node.guard_bool())
+
+
+IntLike = int | SymInt
+FloatLike = float | SymFloat
+BoolLike = bool | SymBool
+Number = int | float | Symbolic
+
+_WRAPPERS: dict[type, type[Symbolic]] = {int: SymInt, float: SymFloat, bool: SymBool}
+
+
+def wrap_node(node: SymNode) -> Any:
+    """The wrapper for `node`'s type, or a plain number if it is a constant.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> node = ShapeEnv().symbol("n").node
+    >>> type(wrap_node(node)).__name__, wrap_node(node.sub(node))
+    ('SymInt', 0)
+    """
+    expr = node.expr
+    return _WRAPPERS[expr.kind](node) if expr.value is None else expr.value
+
+
+def plain(value: object) -> int | float | None:
+    """`value` as an exact int, float or bool, if it is one or a subclass of one."""
+    if isinstance(value, int):
+        return value if isinstance(value, bool) else int(value)
+    return float(value) if isinstance(value, float) else None
+
+
+def to_node(beside: SymNode, value: object) -> SymNode:
+    """The node of `value`; for a plain number, a constant in the environment of `beside`."""
+    if isinstance(value, Symbolic):
+        return value.node
+    number = plain(value)
+    if number is None:
+        raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
+    return node_of(beside.trace, beside.trace.pool.constant(number))
+
+
+def binary_operator(name: str, reflected: bool = False) -> Callable[[Symbolic, object], Any]:
+    tag = "r" + name if reflected else name
+
+    def method(self: Symbolic, other: Any) -> Any:
+        node = self.node
+        if type(other) is int:
+            key = (tag, node, other)
+        elif isinstance(other, Symbolic):
+            key = (tag, node, other.node)
+        elif isinstance(other, (int, float)):
+            key = (tag, node, to_node(node, other))
+        else:
+            return NotImplemented
+        trace = node.trace
+        result = trace.results.get(key)
+        if result is None or active.modes:
+            second = to_node(node, other)
+            result = wrap_node(
+                operate(name, second, node) if reflected else operate(name, node, second)
+            )
+            if not active.modes:
+                trace.results[key] = result
+        return result
+
+    return method
+
+
+def _unary_operator(name: str) -> Callable[[Symbolic], Any]:
+    return lambda self: wrap_node(operate(name, self.node))
+
+
+def _install_operators() -> None:
+    for name, (_, form) in OPERATORS.items():
+        stem = name.rstrip("_")
+        methods = {f"__{stem}__": (_unary_operator if form == "unary" else binary_operator)(name)}
+        if form == "reflected":
+            methods[f"__r{stem}__"] = binary_operator(name, reflected=True)
+        for magic, method in methods.items():
+            method.__name__ = magic
+            setattr(Symbolic, magic, method)
+
+
+_install_operators()
