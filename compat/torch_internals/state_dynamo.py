@@ -1,0 +1,73 @@
+"""What a wrapper has to know in order to live beside torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.fx
+
+Backend = Callable[..., Callable[..., Any]]
+
+
+def never_compile(code: CodeType, *, callees: bool) -> None:
+    """Has Dynamo run `code` as plain Python, and with `callees`, all that it calls too.
+
+    `torch.compiler.disable` would import Dynamo, and add its own cost to every call.
+    """
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(
+            action.SKIP, action.SKIP if callees else action.DEFAULT
+        )
+        frames.set_code_exec_strategy(code, strategy)
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+
+
+def lookup_backend(backend: str | Backend) -> Backend:
+    """The compiler that `torch.compile(backend=backend)` would call."""
+    if not isinstance(backend, str):
+        return backend
+    if backend == "inductor":
+        return _inductor
+    from torch._dynamo.backends import registry
+
+    return registry.lookup_backend(backend)
+
+
+def _inductor(
+    graph: torch.fx.GraphModule, inputs: list[Any], mode: str | None = None, options: Any = None
+) -> Any:
+    # The registry's entry of this name knows neither `mode` nor `options`.
+    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
+
+
+def materialized(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, with a lazy graph's code generated.
+
+    Dynamo does this for a backend's result, but cannot see through a wrapper. Left lazy, the
+    `forward` of such a graph would go the long way round on every call.
+    """
+    graph = getattr(compiled, "__self__", compiled)
+    if not (isinstance(graph, torch.fx.GraphModule) and hasattr(graph, "real_recompile")):
+        return compiled
+    lazy: Any = graph
+    lazy.real_recompile()
+    return graph.forward if getattr(compiled, "__name__", "") == "_lazy_forward" else compiled
+
+
+def wrapper_attributes(function: object) -> Mapping[str, Any]:
+    """The attributes that a wrapper of `function` should carry.
+
+    AOTAutograd reads the calling convention from one. Dynamo's own are withheld, because it
+    follows them to the innermost function and would step over the wrapper.
+    """
+    own = vars(function) if type(function) is type(wrapper_attributes) else {}
+    attributes = {name: value for name, value in own.items() if "_torchdynamo" not in name}
+    if getattr(function, "_boxed_call", False):
+        attributes["_boxed_call"] = True
+    return attributes
