@@ -19,8 +19,8 @@ LANGUAGE_2_1 = LANGUAGE_2_0 + "reduce = None\n"
 REPORT = """
     import json, sys
     from truefold import compat
-    flags = vars(compat.features())
-    print(json.dumps({**flags, "imported": list({"torch", "triton"} & set(sys.modules))}, default=str))
+    flags = dict(vars(compat.features()), imported=list({"torch", "triton"} & set(sys.modules)))
+    print(json.dumps(flags, default=str))
 """
 
 
