@@ -1,0 +1,70 @@
+"""Lower a model once, and run it where no compiler is installed.
+
+>>> import torch
+>>> from truefold import backends
+>>> program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+>>> backends.lower(program, "reference")(torch.tensor([-1.0, 2.0]))
+tensor([0., 2.])
+
+Names load on first use, from `runtime` or from `compiler`. Loading and calling a module needs
+only the first.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from truefold.backends.compiler import (
+        ConformanceReport,
+        FlatProgram,
+        LoweringError,
+        check_conformance,
+        flatten,
+        get_preprocess,
+        has_preprocess,
+        lower,
+        register_preprocess,
+    )
+    from truefold.backends.runtime import (
+        Backend,
+        BackendUnavailableError,
+        FormatError,
+        InputError,
+        LoweredModule,
+        MethodCompileSpec,
+        load,
+        register_backend,
+    )
+
+__all__ = [
+    "Backend",
+    "BackendUnavailableError",
+    "ConformanceReport",
+    "FlatProgram",
+    "FormatError",
+    "InputError",
+    "LoweredModule",
+    "LoweringError",
+    "MethodCompileSpec",
+    "check_conformance",
+    "flatten",
+    "get_preprocess",
+    "has_preprocess",
+    "load",
+    "lower",
+    "register_backend",
+    "register_preprocess",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name in __all__:
+            for half in ("runtime", "compiler"):
+                module = importlib.import_module(f"{__name__}.{half}")
+                if name in module.__all__:
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

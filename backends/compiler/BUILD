@@ -1,0 +1,15 @@
+load("//tools:library.bzl", "truefold_library")
+
+truefold_library(
+    name = "compiler",
+    srcs = glob(["*.py"]),
+    visibility = ["//:backends_users"],
+    deps = [
+        "//backends/runtime",
+        "//compat",
+        "//frameguard",
+        "//reductions",
+        "//symshape",
+        "//symshape:torch_bridge",
+    ],
+)

@@ -1,0 +1,23 @@
+"""Lowers exported programs. None of this is needed where a lowered model runs."""
+
+from truefold.backends.compiler.conformance import ConformanceReport, check_conformance
+from truefold.backends.compiler.flat import FlatProgram, flatten
+from truefold.backends.compiler.lowering import (
+    get_preprocess,
+    has_preprocess,
+    lower,
+    register_preprocess,
+)
+from truefold.backends.compiler.problems import LoweringError
+
+__all__ = [
+    "ConformanceReport",
+    "FlatProgram",
+    "LoweringError",
+    "check_conformance",
+    "flatten",
+    "get_preprocess",
+    "has_preprocess",
+    "lower",
+    "register_preprocess",
+]

@@ -1,0 +1,88 @@
+"""The preprocess function of the `reference` backend."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from truefold.backends.compiler import flat, steps, tidy
+from truefold.backends.compiler.problems import LoweringError
+from truefold.backends.runtime.backend import MethodCompileSpec
+from truefold.compat.torch_internals import export
+
+aten = torch.ops.aten
+
+_IN_PLACE = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+    aten.exp.default: aten.exp_.default,
+    aten.gelu.default: aten.gelu_.default,
+    aten.hardswish.default: aten.hardswish_.default,
+    aten.hardtanh.default: aten.hardtanh_.default,
+    aten.leaky_relu.default: aten.leaky_relu_.default,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.neg.default: aten.neg_.default,
+    aten.relu.default: aten.relu_.default,
+    aten.rsqrt.default: aten.rsqrt_.default,
+    aten.sigmoid.default: aten.sigmoid_.default,
+    aten.silu.default: aten.silu_.default,
+    aten.sub.Tensor: aten.sub_.Tensor,
+    aten.tanh.default: aten.tanh_.default,
+}
+
+
+def preprocess(
+    programs: Mapping[str, ExportedProgram], method_compile_spec: MethodCompileSpec
+) -> dict[str, Any]:
+    """Each program as a block of ATen calls."""
+    check_keys("reference", method_compile_spec, ())
+    program = flat.flatten(programs)
+    context = steps.Context(flat.device_of(programs), program.weights)
+    methods = {}
+    for name, graph in program.graphs.items():
+        overwrite_dead_operands(graph)
+        methods[name] = steps.write(graph, context)
+    if context.problems:
+        raise LoweringError(context.problems)
+    return {"weights": context.weights, "methods": methods}
+
+
+def check_keys(backend: str, spec: MethodCompileSpec, known: Collection[str]) -> None:
+    """Raises ValueError for an option that is not `known`."""
+    for key in (key for options in spec.values() for key in options if key not in known):
+        close = difflib.get_close_matches(key, known, 1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        choices = f"its options are {', '.join(known)}" if known else "it has none"
+        raise ValueError(f"the {backend} backend has no option {key!r}{hint}; {choices}")
+
+
+def overwrite_dead_operands(graph: Graph) -> None:
+    """Makes pointwise calls write over an operand that nothing else will read.
+
+    The model may well have done so itself, before it was made functional.
+    """
+    position = {node: index for index, node in enumerate(graph.nodes)}
+
+    def can_overwrite(operand: Any, node: Node) -> bool:
+        return (
+            isinstance(operand, Node)
+            and tidy.owns_memory(operand)
+            and _kind(operand) == _kind(node)
+            and all(position[u] <= position[node] and tidy.owns_memory(u) for u in operand.users)
+        )
+
+    chosen = [n for n in graph.nodes if n.target in _IN_PLACE and can_overwrite(n.args[0], n)]
+    for node in chosen:
+        node.target = _IN_PLACE[node.target]
+
+
+def _kind(node: Node) -> object:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return node
+    return value.dtype, value.device, [export.size_key(size) for size in value.shape]

@@ -1,0 +1,304 @@
+"""`LoweredModule`, and `load`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from truefold.backends.runtime import document, tfold
+from truefold.backends.runtime.archive import Progress
+from truefold.backends.runtime.backend import BACKENDS, Backend, instantiate, obstacle
+from truefold.backends.runtime.document import Document
+from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, brief, reading
+from truefold.backends.runtime.signature import Signature
+from truefold.compat.torch_internals import aten_calls
+
+
+class LoweredModule(torch.nn.Module):
+    """A model that a backend runs. `lower` and `load` make one.
+
+    Calling it runs the method `forward`, and any other method is an attribute of its name.
+    Its state is the compile spec and the processed module: a copy makes its own handles.
+    """
+
+    def __init__(
+        self,
+        header: tfold.Header,
+        processed: Any,
+        device: torch.device,
+        stand_in: type[Backend] | None = None,
+    ) -> None:
+        """`processed` is on `device` already. A `stand_in` runs it in the named backend's place."""
+        super().__init__()
+        self.training = False
+        self._header, self._stand_in = header, stand_in
+        self._signatures = {name: Signature(name, data) for name, data in header.signatures.items()}
+        self._processed, self._device = processed, device
+        self._handles: _Handles | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def backend_name(self) -> str:
+        """The name of the backend that it was lowered to."""
+        return self._header.backend
+
+    @property
+    def processed_module(self) -> Any:
+        """What the preprocess function returned, with its tensors on `device`."""
+        return self._processed
+
+    @property
+    def method_compile_spec(self) -> dict[str, dict[str, Any]]:
+        """Each method's name, with its options."""
+        return copy.deepcopy(self._header.method_compile_spec)
+
+    @property
+    def device(self) -> torch.device:
+        """Where it runs, and expects its inputs."""
+        return self._device
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the method `forward`."""
+        return self._call("forward", *args, **kwargs)
+
+    def is_available(self) -> bool:
+        """Whether its backend can run it in this process."""
+        return obstacle(self._new_backend(self._device)) is None
+
+    def prepare(self) -> None:
+        """Makes the handles now, where the next call would have.
+
+        Raises:
+            BackendUnavailableError: The backend cannot run here.
+        """
+        self._prepared()
+
+    def release(self) -> None:
+        """Gives the handles back to the backend, once calls in flight end. A call makes more."""
+        self._handles = None
+
+    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+        """Writes a .tfold file, all or nothing. `progress` is told the bytes done, and of all."""
+        if check := getattr(self._stand_in, "check_savable", None):
+            check(self._processed)
+        tfold.write(path, self._header, document.encode(self._processed), progress)
+
+    def extra_repr(self) -> str:
+        return f"{self.backend_name!r}, methods={list(self._signatures)}, device='{self._device}'"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_signatures", ()):
+            return functools.partial(self._call, name)
+        return super().__getattr__(name)
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signatures.get(method)
+        if signature is None:
+            raise NotImplementedError(
+                f"this module has no method {method!r}; it has {', '.join(self._signatures)}"
+            )
+        handles = self._handles or self._prepared()
+        inputs = signature.inputs(args, kwargs, self._device)
+        tracked = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        if tracked:
+            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
+        if aten_calls.any_autocast():
+            # The program's dtypes were fixed at export, and kernels depend on them.
+            with aten_calls.no_autocast():
+                outputs = handles.backend.execute(handles.by_method[method], inputs)
+        else:
+            outputs = handles.backend.execute(handles.by_method[method], inputs)
+        if tracked and torch.is_grad_enabled():
+            outputs = _NoGradient.apply(outputs, *tracked)
+        return signature.result(outputs)
+
+    def _prepared(self) -> _Handles:
+        with self._lock:
+            handles = self._handles
+            if handles is None:
+                backend = _available(self.backend_name, self._new_backend(self._device))
+                handles = _Handles(backend, self._processed, self.method_compile_spec)
+                self._handles = handles
+            return handles
+
+    def _new_backend(self, device: torch.device) -> Backend:
+        return instantiate(self._stand_in or BACKENDS.get(self.backend_name), device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """What `to`, `cuda`, `half` and their like come down to."""
+        usable = self.is_available()
+        weights = document.named_tensors(self._processed).values()
+        floats = {w.dtype for w in weights if w.is_floating_point()}
+        floats = floats or {d for s in self._signatures.values() for d in s.float_dtypes()}
+        here = self._device if usable else torch.device("cpu")
+        for dtype in floats:
+            if (wanted := fn(torch.empty(0, dtype=dtype, device=here)).dtype) not in floats:
+                raise TypeError(
+                    f"a lowered module's dtypes are fixed, so it cannot become {wanted}; "
+                    "convert the model, and lower it again"
+                )
+        device = fn(torch.empty(0, dtype=torch.bool, device=here)).device
+        if device != here:
+            backend = self._new_backend(device)
+            _check_device(self.backend_name, backend, self._device.type)
+            backend = _available(self.backend_name, backend)
+            processed = document.decode(document.encode(self._processed).to(device))
+            handles = _Handles(backend, processed, self.method_compile_spec)
+            self._header = dataclasses.replace(self._header, device=device.type)
+            self._processed, self._device, self._handles = processed, device, handles
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in document.named_tensors(self._processed).items():
+            destination[prefix + name] = tensor
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        ours = {prefix + n: t for n, t in document.named_tensors(self._processed).items()}
+        missing_keys += [key for key in ours if key not in state_dict]
+        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in ours]
+        given = {key: state_dict[key] for key in ours if key in state_dict}
+        if wrong := [key for key in given if getattr(given[key], "shape", 0) != ours[key].shape]:
+            error_msgs += [f"{key} must be a tensor of {ours[key].shape}" for key in wrong]
+            return
+        with torch.no_grad():
+            for key, tensor in given.items():
+                ours[key].copy_(tensor)
+        self.release()  # A handle may hold something derived from the old values.
+
+    def __getstate__(self) -> dict[str, Any]:
+        remade = ("_handles", "_lock", "_signatures")
+        state = {k: v for k, v in super().__getstate__().items() if k not in remade}
+        return state | {"_processed": document.encode(self._processed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_handles": None, "_lock": threading.Lock()})
+        self._signatures = {n: Signature(n, data) for n, data in self._header.signatures.items()}
+        stored: Document = self._processed
+        # `torch.load(map_location=...)` moves the tensors, and the module follows where it can.
+        if stored.tensors:
+            device = next(iter(stored.tensors.values())).device
+            if device.type in self._new_backend(device).device_types:
+                self._device = device
+                if self._stand_in is None:
+                    self._header = dataclasses.replace(self._header, device=device.type)
+        if self.is_available():
+            self._device = indexed(self._device)
+            stored = stored.to(self._device)
+        self._processed = document.decode(stored)
+
+
+class _Handles:
+    """A backend's handles. They are released when the module and every call have let go."""
+
+    def __init__(self, backend: Backend, processed: Any, spec: dict[str, dict[str, Any]]) -> None:
+        aten_calls.require_runtime()
+        self.backend = backend
+        self.by_method = dict(backend.compile(processed, spec))
+        weakref.finalize(self, _release, backend, list(self.by_method.values()))
+        if missing := [name for name in spec if name not in self.by_method]:
+            raise RuntimeError(f"{type(backend).__name__}.compile gave no handle for {missing}")
+
+
+def _release(backend: Backend, handles: Iterable[Any]) -> None:
+    for handle in handles:
+        backend.release(handle)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Makes a backward pass through a lowered module an error, and not a silent zero."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Sequence[Any], *inputs: torch.Tensor) -> tuple[Any, ...]:
+        return tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            "a lowered module has no backward pass; detach its inputs, "
+            "or train through torch.compile(model, backend='truefold')"
+        )
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    *,
+    progress: Progress | None = None,
+) -> LoweredModule:
+    """The module saved at `path`, ready to call. No pickle and no Python in the file is run.
+
+    Args:
+        path: A .tfold file. Any GPU kernels in it are code, so trust it as you would a library.
+        device: Where to run it. By default, the kind of device that it was saved from.
+        progress: Told how many bytes of the weights have been read, and of how many.
+
+    Raises:
+        FormatError: The file is damaged, too new, past a limit, or calls a forbidden operator.
+        BackendUnavailableError: Its backend is not installed, or cannot run here.
+    """
+    aten_calls.require_runtime()
+    with tfold.opened(path) as file:
+        header = file.header
+        with reading("the manifest"):
+            check_method_names(header.signatures)
+        try:
+            saved_on = torch.device(header.device)
+        except RuntimeError:
+            raise FormatError(f"the manifest names the device {brief(header.device)}") from None
+        target = saved_on if device is None else torch.device(device)
+        try:
+            backend = instantiate(BACKENDS.get(header.backend), target)
+        except LookupError as error:
+            raise BackendUnavailableError(f"{os.fspath(path)}: {error}") from None
+        _check_device(header.backend, backend, header.device)
+        _available(header.backend, backend)
+        target = indexed(target)
+        processed = document.decode(file.document(progress).to(target))
+        module = LoweredModule(dataclasses.replace(header, device=target.type), processed, target)
+        module.prepare()
+        return module
+
+
+def check_method_names(names: Iterable[object]) -> None:
+    """Raises ValueError for a name that a LoweredModule could not have as a method."""
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or name.startswith("_"):
+            raise ValueError(f"a method's name is a public identifier, got {brief(name)}")
+        if name != "forward" and (hasattr(LoweredModule, name) or name == "training"):
+            raise ValueError(f"a method cannot be named {name!r}, as every lowered module has one")
+
+
+def indexed(device: torch.device) -> torch.device:
+    """`device` as a tensor on it would report it: "cuda" is the current GPU."""
+    return torch.empty(0, device=device).device
+
+
+def _available(name: str, backend: Backend) -> Backend:
+    if reason := obstacle(backend):
+        raise BackendUnavailableError(f"the backend {name!r} is not available: {reason}")
+    return backend
+
+
+def _check_device(name: str, backend: Backend, lowered_for: str) -> None:
+    allowed = backend.device_types or (lowered_for,)
+    if backend.device.type not in allowed:
+        raise BackendUnavailableError(
+            f"the backend {name!r} runs on {' or '.join(allowed)}, not on {backend.device}"
+        )

@@ -1,0 +1,37 @@
+"""The `reference` backend: the exported program as a flat list of ATen calls."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from truefold.backends.runtime import program
+from truefold.backends.runtime.backend import Backend, MethodCompileSpec
+from truefold.backends.runtime.errors import reading
+
+
+class ReferenceBackend(Backend):
+    """Its processed module is `{"weights": {name: tensor}, "methods": {name: block}}`."""
+
+    device_types = ("cpu", "cuda")
+
+    def compile(
+        self, processed: Any, method_compile_spec: MethodCompileSpec
+    ) -> Mapping[str, program.Linked]:
+        with reading("the program"):
+            scope = program.Scope(processed["weights"], self.device, {})
+            methods = processed["methods"]
+            return {name: program.link(methods[name], scope) for name in method_compile_spec}
+
+    def execute(self, handle: program.Linked, inputs: Sequence[Any]) -> Sequence[Any]:
+        return handle(None, *inputs)
+
+    def describe(self, processed: Any) -> Mapping[str, Any]:
+        with reading("the program"):
+            return {
+                f"calls of {name}": dict(
+                    collections.Counter(step["op"] for step in block["steps"]).most_common()
+                )
+                for name, block in processed["methods"].items()
+            }

@@ -1,0 +1,63 @@
+"""Times a new process from `import torch` done to a model's first result.
+
+Run as a script, it is that process: `backends_start.py LOADER FILE INPUT DEVICE`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+
+def measure(loader: str, file: Path, inputs: Path, device: str, runs: int) -> dict[str, float]:
+    """The medians of `seconds`, `load_bytes` (the peak, while loading) and `checksum`."""
+    command = [sys.executable, "-m", "bench.backends_start", loader, file, inputs, device]
+    results = []
+    for _ in range(runs):
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{loader} failed on {file}:\n{done.stderr[-2000:]}")
+        results.append(json.loads(done.stdout.splitlines()[-1]))
+    return {key: statistics.median(each[key] for each in results) for key in results[0]}
+
+
+def _load(loader: str, file: str) -> Any:
+    if loader == "truefold":
+        from truefold.backends import runtime
+
+        return runtime.load(file)
+    if loader == "export":
+        return torch.export.load(file).module()
+    from torch._inductor import aoti_load_package
+
+    return aoti_load_package(file)
+
+
+def _resident(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def _main(loader: str, file: str, inputs: str, device: str) -> None:
+    x = safetensors.torch.load_file(inputs)["x"]
+    before, start = _resident("VmRSS"), time.perf_counter()
+    model = _load(loader, file)
+    peak = _resident("VmHWM") - before
+    with torch.no_grad():
+        result = model(x.to(device)).cpu()
+    seconds = time.perf_counter() - start
+    checksum = result.float().abs().mean().item()
+    print(json.dumps({"seconds": seconds, "load_bytes": peak, "checksum": checksum}))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

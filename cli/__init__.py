@@ -1,0 +1,1 @@
+"""The `truefold` command."""

@@ -1,0 +1,3 @@
+from truefold.cli.main import main
+
+main()

@@ -1,0 +1,105 @@
+"""Parses the command line, runs one command, and prints its report or its error."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from absl import app, logging
+from absl.flags import argparse_flags
+
+from truefold.cli import display
+
+_USAGE_STATUS = 2
+_INTERRUPTED_STATUS = 130
+
+
+class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE_STATUS, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = _Parser(
+        prog="truefold", description="Check an installation; lower, inspect and run models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}. {more}"
+        added = commands.add_parser(name, help=summary, description=description)
+        added.add_argument("--json", action="store_true", help="print the report as JSON")
+        added.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        return added
+
+    command("doctor", "show the versions, flags and GPUs, and the route that each library takes")
+
+    lower = command(
+        "lower",
+        "lower exported programs to a .tfold file",
+        "torch reads a .pt2 with pickle, so lower only those that you trust.",
+    )
+    lower.add_argument(
+        "programs",
+        nargs="+",
+        metavar="[METHOD=]FILE.pt2",
+        help="what torch.export.save wrote; the method is forward unless it is named",
+    )
+    lower.add_argument("-o", "--output", required=True, metavar="FILE.tfold")
+    lower.add_argument("--backend", default="reference", help="default: %(default)s")
+    lower.add_argument("--spec", default="{}", metavar="JSON", help="the backend's options")
+
+    inspect = command("inspect", "check a .tfold file's hashes and show what it holds")
+    inspect.add_argument("file", metavar="FILE.tfold")
+
+    run = command(
+        "run",
+        "run a .tfold file on tensors from a safetensors file",
+        "Any GPU kernels in the file are code, so run only those that you trust.",
+    )
+    run.add_argument("file", metavar="FILE.tfold")
+    run.add_argument(
+        "-i", "--input", metavar="FILE", help="the inputs, under the names that inspect shows"
+    )
+    run.add_argument("-o", "--output", required=True, metavar="FILE", help="gets the results")
+    run.add_argument("--method", help="default: forward, or the only one")
+    run.add_argument("--device", help="default: the kind that the file was saved from")
+    return parser
+
+
+def _execute(options: argparse.Namespace) -> int:
+    progress = display.Progress(None if options.quiet else sys.stderr)
+    try:
+        # Each command imports what it needs, so --help is instant and `run` has no compiler.
+        module: Any = importlib.import_module(f"truefold.cli.{options.command}")
+        report = module.run(options, progress)
+    except KeyboardInterrupt:
+        return _fail(options, progress, "interrupted", _INTERRUPTED_STATUS)
+    except Exception as error:
+        logging.debug("The error in full:", exc_info=True)
+        return _fail(options, progress, display.one_line(error), 1)
+    try:
+        print(json.dumps(report, indent=2) if options.json else display.text(report), flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted. Keep Python from flushing again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _fail(options: argparse.Namespace, progress: display.Progress, why: str, status: int) -> int:
+    progress.clear()
+    print(f"truefold {options.command}: error: {why}", file=sys.stderr)
+    if options.json:
+        print(json.dumps({"error": why}))
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs the command in `argv`, whose first item is the program's name, and exits."""
+    app.run(_execute, argv and list(argv), lambda words: _parser().parse_args(words[1:]))
+    raise AssertionError("app.run exits")

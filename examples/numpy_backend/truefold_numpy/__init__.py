@@ -1,0 +1,1 @@
+"""A truefold backend that runs perceptrons in NumPy."""

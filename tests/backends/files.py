@@ -1,0 +1,37 @@
+"""Takes .tfold files apart and puts them together, with nothing of truefold's."""
+
+import hashlib
+import json
+import zipfile
+from pathlib import Path
+
+VERSION_1 = Path(__file__).parent / "data" / "version1.tfold"
+
+
+def entries(path=VERSION_1):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def write(path, parts, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in parts.items():
+            archive.writestr(name, data)
+    return path
+
+
+def edited(parts, name, change):
+    """`parts` after `change` has had its way with a JSON entry, with every hash right again."""
+    value = json.loads(parts[name])
+    change(value)
+    return replaced(parts, name, json.dumps(value).encode())
+
+
+def replaced(parts, name, data):
+    """`parts` with an entry of under 16 MiB replaced, and every hash right again."""
+    parts = parts | {name: data}
+    if name != "manifest.json":
+        record = {"size": len(data), "sha256": [hashlib.sha256(data).hexdigest()] * bool(data)}
+        return edited(parts, "manifest.json", lambda m: m["entries"].update({name: record}))
+    line = f"{hashlib.sha256(data).hexdigest()}  manifest.json\n"
+    return parts | {"manifest.sha256": line.encode()}

@@ -1,0 +1,35 @@
+"""Writes the small file that stays in data/ for a format version. Run it once, for a new one.
+
+Its model has a little of everything that the format can express.
+"""
+
+import sys
+
+import torch
+
+from truefold import backends
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.arange(6.0).view(3, 2))
+        self.register_buffer("transposed", self.weight.detach().t())
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x, *, options):
+        self.calls.add_(1)
+        y = (x @ self.weight).clamp(max=float("inf")) @ self.transposed
+        y = torch.cond(x.sum() > 0, lambda y: y + 1, lambda y: -y, (y,))
+        return {"y": y * options["gain"] + options["shift"], "calls": self.calls.double()}
+
+
+if __name__ == "__main__":
+    batch = torch.export.Dim("batch", min=1, max=100)
+    program = torch.export.export(
+        Model(),
+        (torch.ones(4, 3),),
+        {"options": {"gain": 2, "shift": torch.ones(4, 1)}},
+        dynamic_shapes={"x": {0: batch}, "options": {"gain": None, "shift": {0: batch}}},
+    )
+    backends.lower(program, "reference").save(sys.argv[1])

@@ -1,0 +1,41 @@
+"""Exporting small functions, and comparing what they were lowered to with eager torch."""
+
+import torch
+from torch.export import Dim
+
+from truefold import backends
+
+BATCH = Dim("batch", min=1, max=64)
+SEQ = Dim("seq", min=1, max=512)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export(model, *args, dims=None, **kwargs):
+    """`dims` has the dynamic dims of each positional argument."""
+    if not isinstance(model, torch.nn.Module):
+        model, dims = Function(model), dims and (tuple(dims),)
+    return torch.export.export(model, args, kwargs, dynamic_shapes=dims)
+
+
+def lowered(model, *args, backend="reference", spec=None, dims=None, **kwargs):
+    return backends.lower(export(model, *args, dims=dims, **kwargs), backend, spec)
+
+
+def operations(module, method="forward"):
+    return [step["op"] for step in module.processed_module["methods"][method]["steps"]]
+
+
+def layouts(x):
+    """Tensors equal to `x`: with its dims reversed in memory, strided, and unaligned."""
+    reverse = list(reversed(range(x.dim())))
+    yield x.permute(reverse).contiguous().permute(reverse)
+    yield x.repeat_interleave(2, -1)[..., ::2]
+    yield torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)

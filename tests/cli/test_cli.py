@@ -1,0 +1,168 @@
+"""The `truefold` command, mostly in this process to save starting torch again and again."""
+
+import io
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.harness.process import python_env
+from truefold import backends
+from truefold.cli import display
+from truefold.cli.main import main
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(3, 2)
+
+    def forward(self, x, *, extra, mode):
+        y = self.linear(x) + extra["bias"]
+        return {"scores": y.t(), "rest": (y.argmax(-1), None, x.shape[0])}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("cli"), Model()
+    batch = torch.export.Dim("batch", min=1, max=9)
+    program = torch.export.export(
+        model,
+        (torch.ones(4, 3),),
+        {"extra": {"bias": torch.ones(2)}, "mode": "fast"},
+        dynamic_shapes={"x": {0: batch}, "extra": {"bias": None}, "mode": None},
+    )
+    torch.export.save(program, folder / "model.pt2")
+    backends.lower(program, "reference").save(folder / "model.tfold")
+    x, bias = torch.randn(6, 3), torch.randn(2)
+    safetensors.torch.save_file({"x": x, "extra['bias']": bias}, folder / "in.safetensors")
+    safetensors.torch.save_file({"x": x}, folder / "few.safetensors")
+    safetensors.torch.save_file({"x": x.repeat(2, 1), "extra['bias']": bias}, folder / "big.st")
+    torch.save(model(x, extra={"bias": bias}, mode="fast")["scores"].detach(), folder / "scores.pt")
+    (folder / "cut.tfold").write_bytes((folder / "model.tfold").read_bytes()[:500])
+    return folder
+
+
+@pytest.fixture
+def truefold(folder, monkeypatch, capsys):
+    def run(line, *more):
+        with pytest.raises(SystemExit) as caught:
+            main(["truefold", *line.split(), *more])
+        return caught.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(folder)
+    return run
+
+
+def test_lower_then_run(truefold, tmp_path):
+    file, results = tmp_path / "new.tfold", tmp_path / "out.safetensors"
+    status, out, _ = truefold(f"lower model.pt2 again=model.pt2 -o {file} --json")
+    assert status == 0 and json.loads(out)["methods"] == ["forward", "again"]
+    status, out, _ = truefold(f"run {file} -i in.safetensors -o {results} --method again")
+    assert status == 0 and "output['scores']: float32[2, 6]" in out
+    tensors, scores = safetensors.torch.load_file(results), torch.load("scores.pt")
+    expected = {
+        "['scores']": scores,
+        "['rest'][0]": scores.argmax(0),
+        "['rest'][2]": torch.tensor(6),
+    }
+    torch.testing.assert_close(tensors, {f"output{k}": v for k, v in expected.items()})
+
+
+def test_inspect(truefold):
+    status, out, _ = truefold("inspect model.tfold")
+    assert status == 0
+    for line in ("x: float32[batch, 3]", "batch: 1 to 9", "size: 32 bytes", "linear.default: 1"):
+        assert line in out
+    report = json.loads(truefold("inspect model.tfold --json")[1])
+    assert report["weights"] == {"tensors": {"float32": 2}, "size_bytes": 32}
+    assert report["methods"]["forward"]["inputs"]["mode"] == "'fast'"
+
+
+def test_doctor_gives_each_route_and_why(truefold, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    report = json.loads(truefold("doctor --json")[1])
+    assert report["versions"]["torch"] == torch.__version__
+    assert len(report["gpus"]) == torch.cuda.device_count()
+    assert report["routes"]["optim"]["cpu"].startswith("aten (the tensor is on the CPU")
+    assert report["routes"]["backends"]["reference"].startswith("runs on cpu")
+    monkeypatch.setenv("TRUEFOLD_DISABLE", "triton")
+    status, out, _ = truefold("doctor")
+    assert status == 0 and "tl_reduce: no" in out and "but not to triton" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("frobnicate", 2, "invalid choice"),
+        ("lower model.pt2", 2, "required: -o"),
+        ("inspect absent.tfold", 1, "absent.tfold: No such file"),
+        ("inspect cut.tfold", 1, "cut.tfold: the zip is truncated"),
+        ("inspect model.pt2", 1, "not a .tfold file"),
+        ("lower in.safetensors -o made", 1, "is not what torch.export.save writes"),
+        ("lower model.tfold -o made", 1, "is not what torch.export.save writes"),
+        ("lower model.pt2 -o made --backend tpu", 1, "the known ones are"),
+        ("lower model.pt2 -o made --spec {", 1, "--spec is not JSON"),
+        ('lower model.pt2 -o made --spec {"x":1}', 1, "has no option 'x'"),
+        ("lower model.pt2 model.pt2 -o made", 1, "METHOD=FILE"),
+        ("lower model.pt2 -o nowhere/made", 1, "there is no folder nowhere"),
+        ("lower model.pt2 -o model.pt2", 1, "it is also an input"),
+        ("run model.tfold -o made", 1, "there is no --input"),
+        ("run model.tfold -i few.safetensors -o made", 1, "but few.safetensors has ['x']"),
+        ("run model.tfold -i model.pt2 -o made", 1, "is not a safetensors file"),
+        ("run model.tfold -i big.st -o made", 1, "dim 0 is 12, but batch <= 9"),
+        ("run model.tfold -i in.safetensors -o made --method f", 1, "pass --method forward"),
+        ("run model.tfold -i in.safetensors -o made --device meta", 1, "not on meta"),
+    ],
+)
+def test_an_error_is_one_line_and_writes_nothing(truefold, folder, line, status, words):
+    before = sorted(folder.iterdir())
+    got, out, err = truefold(line, *["--quiet"] * (status == 1))
+    assert (got, out, err.count("\n")) == (status, "", 1) and words in err
+    assert sorted(folder.iterdir()) == before
+
+
+def test_an_error_is_json_too(truefold):
+    status, out, _ = truefold("inspect cut.tfold --json")
+    assert status == 1 and "truncated" in json.loads(out)["error"]
+
+
+@pytest.mark.parametrize("command", ["", "doctor", "lower", "inspect", "run"])
+def test_help(truefold, command):
+    status, out, _ = truefold(f"{command} --help")
+    assert status == 0 and out.startswith(f"usage: truefold {command}")
+
+
+def test_help_needs_no_torch_and_run_no_compiler(folder, tmp_path):
+    def imported(*words):
+        command = [sys.executable, "-X", "importtime", "-m", "truefold.cli", *words]
+        done = subprocess.run(command, env=python_env(), cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-2000:]
+        return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+    assert "torch" not in imported("--help")
+    modules = imported("run", "model.tfold", "-i", "in.safetensors", "-o", str(tmp_path / "out"))
+    assert "truefold.backends.runtime.module" in modules
+    assert not modules & {"triton", "sympy", "truefold.backends.compiler.flat"}
+
+
+def test_long_work_shows_progress_and_short_work_does_not(monkeypatch):
+    stream = io.StringIO()
+    with display.Progress(stream).stage("blinking"):
+        pass
+    monkeypatch.setattr(display, "_PATIENCE_SECONDS", 0.01)
+    with display.Progress(stream).stage("writing") as tell:
+        tell(500_000, 2_000_000)
+        deadline = time.monotonic() + 30
+        while not stream.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert stream.getvalue().startswith("writing: 25% of 2.0 MB, ")
+
+
+def test_text_from_a_file_cannot_drive_the_terminal():
+    assert display.text({"\x1b[2J": ["a\nb c"]}) == "\\x1b[2J:\n  - a\\nb c"
