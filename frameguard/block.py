@@ -69,8 +69,8 @@ class restoring:
             self._plan.recover(values, error)
 
 
-never_compile(restoring.__enter__.__code__, callees=True)
-never_compile(restoring.__exit__.__code__, callees=True)
+never_compile(restoring.__enter__, callees=True)
+never_compile(restoring.__exit__, callees=True)
 
 
 def _refuse_if_suspending(frame: FrameType) -> None:

@@ -18,19 +18,22 @@ from truefold.frameguard.footprint import footprint_of
 from truefold.frameguard.registry import Watch
 from truefold.frameguard.wrapper import guard_function
 
+_Module = torch.nn.Module
+_UNPATCHED_CALL = _Module.__call__
+
 
 class _Guard:
-    """The guarded entry points of one module, made again if its graph or its hooks change."""
+    """What is watched for one module, worked out again if its graph or its hooks change."""
 
     def __init__(self, module: torch.nn.Module, process_wide: bool) -> None:
         self.module = module
+        self.call = state_dynamo.compilable(module)
         self.process_wide = process_wide
         self.read_module()
 
     def read_module(self) -> None:
         self.is_graph = state_calls.graph_of(self.module) is not None
         self.watch = Watch(footprint_of(self.module, process_wide=self.process_wide))
-        self.call = guard_function(self.module, self.watch)
         self.revision = state_calls.revision(self.module) if self.is_graph else None
         self._forward: Any = None
 
@@ -56,11 +59,22 @@ def _guard_of(face: Any) -> _Guard:
 
 
 def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _guard_of(self).call(*args, **kwargs)
+    # Not through `guard_function`: another frame would add a tenth to the guard's cost.
+    guard = _guard_of(self)
+    plan = guard.watch.plan
+    values = plan.read()
+    try:
+        if _Module.__call__ is _UNPATCHED_CALL:
+            return guard.call(*args, **kwargs)
+        # FX is tracing. It looks for the callee among the submodules, and only the face is there.
+        return self._frameguard_base.__call__(self, *args, **kwargs)
+    except BaseException as error:
+        plan.recover(values, error)
+        raise
 
 
-state_dynamo.never_compile(_call.__code__, callees=False)
-state_dynamo.never_compile(_guard_of.__code__, callees=True)
+state_dynamo.never_compile(_call, callees=False)
+state_dynamo.never_compile(_guard_of, callees=True)
 
 
 class _Forward:

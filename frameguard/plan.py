@@ -39,7 +39,7 @@ def _reader_of(states: Sequence[State]) -> Callable[[], tuple[Any, ...]]:
 
     source = f"lambda: ({''.join(f'{read(state)}, ' for state in states)})"
     reader: Callable[[], tuple[Any, ...]] = eval(compile(source, "<frameguard>", "eval"), scope)
-    never_compile(reader.__code__, callees=True)
+    never_compile(reader, callees=True)
     return reader
 
 
@@ -77,7 +77,7 @@ class Plan:
             raise interrupts[0]
 
 
-never_compile(Plan.recover.__code__, callees=True)
+never_compile(Plan.recover, callees=True)
 
 
 def restore(saved: list[tuple[State, Any]], error: BaseException | None = None) -> list[Failure]:

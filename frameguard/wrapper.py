@@ -21,6 +21,6 @@ def guard_function(function: Callable[..., Any], watch: Watch) -> Callable[..., 
             raise
 
     # torch.compile(guarded(f)) then compiles f, and leaves the guard outside the graph.
-    state_dynamo.never_compile(guard.__code__, callees=False)
+    state_dynamo.never_compile(guard, callees=False)
     vars(guard).update(state_dynamo.wrapper_attributes(function))
     return functools.update_wrapper(guard, function, updated=())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,20 +11,39 @@ import torch.fx
 Backend = Callable[..., Callable[..., Any]]
 
 
-def never_compile(code: CodeType, *, callees: bool) -> None:
-    """Has Dynamo run `code` as plain Python, and with `callees`, all that it calls too.
+def never_compile(function: Any, *, callees: bool) -> None:
+    """Has Dynamo run `function` as plain Python, and with `callees`, all that it calls too.
 
     `torch.compiler.disable` would import Dynamo, and add its own cost to every call.
     """
+    if callees:
+        # Otherwise a compiled caller would inline it, and fold what it reads into constants.
+        function._torchdynamo_disable = True
     frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):
         action = frames._FrameAction
         strategy = frames._FrameExecStrategy(
             action.SKIP, action.SKIP if callees else action.DEFAULT
         )
-        frames.set_code_exec_strategy(code, strategy)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     elif hasattr(frames, "skip_code"):
-        frames.skip_code(code)
+        frames.skip_code(function.__code__)
+
+
+def compilable(module: torch.nn.Module) -> Callable[..., Any]:
+    """A way to call `module` that Dynamo compiles, though its caller is `never_compile`.
+
+    Dynamo starts on no frame of torch's own, so torch's layers need one of ours round them.
+    """
+    if not str(getattr(module.forward, "__module__", "")).startswith("torch.nn."):
+        return module
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module(*args, **kwargs)
+
+    # Compiled code is cached on the code object, up to a limit.
+    call.__code__ = call.__code__.replace()
+    return call
 
 
 def lookup_backend(backend: str | Backend) -> Backend:

@@ -132,6 +132,15 @@ class TestCompile:
         assert torch.is_grad_enabled()
         assert [watched_states(graph) for graph in graphs] == [["grad_mode"]]
 
+    def test_a_guarded_stock_module_is_still_compiled(self):
+        graphs = []
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+        compiled = torch.compile(
+            guarded(layers), backend=lambda graph, inputs: graphs.append(graph) or graph.forward
+        )
+        assert torch.equal(compiled(X), layers(X))
+        assert len(graphs) == 1 and "tanh" in graphs[0].code
+
     def test_guards_inside_a_compiled_function(self):
         safe = guarded(TRACED["no_grad"][0])
 
@@ -151,6 +160,13 @@ class TestCompile:
             with lookup_fails():
                 compiled(X, BAD)
             assert torch.is_grad_enabled()
+
+    @pytest.mark.parametrize("part", [lambda graph: graph, lambda graph: graph.forward])
+    def test_a_guard_simple_enough_to_trace_is_not_compiled_away(self, part):
+        safe = guarded(part(graph_in(SCENES["no_grad"])))
+        with lookup_fails():
+            torch.compile(lambda x, index: safe(x + 1, index), backend="eager")(X, BAD)
+        assert torch.is_grad_enabled()
 
     def test_guarding_a_compiled_module(self):
         safe = guarded(torch.compile(Calling(TRACED["no_grad"][0]), backend="eager"))
@@ -227,7 +243,9 @@ class TestCompile:
             wrap_backend("no_such_backend")
 
     def test_docstring(self):
-        result = doctest.testmod(sys.modules["truefold.frameguard.backend"])
+        (example,) = doctest.DocTestFinder().find(wrap_backend)
+        # Dynamo keeps its own entries among the globals, and expects to find them again.
+        result = doctest.DocTestRunner().run(example, clear_globs=False)
         assert result.attempted and not result.failed
 
 
@@ -299,8 +317,8 @@ class TestExport:
 
     def test_a_guarded_module_exports_like_the_original(self):
         linear, before = torch.nn.Linear(2, 2), snapshot()
-        program = torch.export.export(guarded(linear), (X,))
-        assert list(program.state_dict) == ["weight", "bias"]
+        program = torch.export.export(torch.nn.Sequential(guarded(linear)), (X,))
+        assert list(program.state_dict) == ["0.weight", "0.bias"]
         assert torch.equal(program.module()(X), linear(X))
         assert diff(before) == []
 

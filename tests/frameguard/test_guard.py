@@ -312,6 +312,10 @@ class TestModules:
         assert torch.equal(layers[:1](X), X)
         assert_guards(guarded(Net())._replicate_for_data_parallel())
 
+    def test_fx_traces_through_it(self):
+        model = nn.Sequential(guarded(nn.Sequential(nn.Linear(2, 3), nn.Tanh())))
+        assert torch.equal(torch.fx.symbolic_trace(model)(X), model(X))
+
     def test_forward_may_be_patched(self):
         safe = guarded(Net())
         inner = safe.forward

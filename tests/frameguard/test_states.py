@@ -437,10 +437,13 @@ class TestCuda:
 
         if "cuda.device" not in snapshot():
             pytest.skip("this torch was built without CUDA")
+        if torch.cuda.is_available():
+            pytest.skip("the simulation would mix with the real devices")
         cuda = SimulatedCuda()
         with monkeypatch.context() as patch:
             patch.setattr(state_cuda, "_C", cuda)
             patch.setattr(state_cuda, "_started", lambda: True)
+            patch.setattr(torch.cuda, "_initialized", True)
             patch.setattr(state_cuda, "_defaults", [(0, i, 1) for i in range(3)])
             patch.setattr(C, "_cuda_setDevice", cuda.select)
             cuda._cuda_setStream(5, 0, 1)
