@@ -73,7 +73,7 @@ __all__ = [
 
 _SUBMODULES = ("shapes", "torch_bridge")
 # Searched in this order, which is that of their own imports.
-_HOMES = ("errors", "dispatch", "guards", "node", "wrappers", "env", "functions")
+_HOMES = ("errors", "dispatch", "guards", "node", "wrappers", "functions", "env")
 
 
 def __getattr__(name: str) -> "Any":

@@ -7,14 +7,15 @@ making. A symbol's name never enters it: the function gets it as data, to look i
 from __future__ import annotations
 
 import operator
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from truefold.symshape.errors import GuardError, LimitError
-from truefold.symshape.expression import Expr, Symbol, walk
+from truefold.symshape.expression import Expr, Symbol
 from truefold.symshape.intervals import INF
-from truefold.symshape.operations import CALL, OPERATIONS, POWER
+from truefold.symshape.logic import is_relation
+from truefold.symshape.operations import AND, CALL, OPERATIONS, OR, POWER, SIGN, SUM
 
 Values = Mapping[str, int]
 
@@ -22,21 +23,50 @@ Values = Mapping[str, int]
 _MAX_INLINE_LENGTH = 120
 _OPERANDS_PER_STATEMENT = 32
 
+_SIGN_OF_TERM = operator.itemgetter(0)
+_FALSE_WHERE_UNDEFINED = (
+    "except LimitError:raise",
+    "except(ArithmeticError,ValueError):return False",
+)
+_NAME_THE_CULPRIT = ("except TypeError:read(values);raise",)
+_BUILTINS = {
+    each.__name__: each
+    for each in (type, int, sum, TypeError, ArithmeticError, ValueError, LimitError)
+}
+
 
 def compile_check(symbols: Sequence[Symbol], guards: Sequence[Expr]) -> Callable[[Values], bool]:
     """A function that says whether values are in range and pass `guards`, tried in order."""
-    writer = _Writer(symbols, guards)
-    tests = writer.range_tests()
+    # Of the bounds on one expression, only the tightest are checked, where the first one stood.
+    checks: dict[Expr, list[Any] | None] = {x: [x.low, x.high] for x in symbols}
     for guard in guards:
+        if guard.op in ("ge", "le") and is_relation(guard):
+            base, bound = guard.args
+            ends = checks.get(base) or [-INF, INF]
+            side = guard.op == "le"
+            ends[side] = (min if side else max)(ends[side], bound.value)
+            checks[base] = ends
+        else:
+            checks[guard] = None
+    writer = _Writer(symbols, checks)
+    tests: list[str] = []
+    for expr, limits in checks.items():
         before = len(writer.lines)
-        test = writer.write(guard)
+        test = _between(writer.write(expr), *limits) if limits else writer.write(expr, AND)
         # Earlier guards come first: one of them may be what makes this one's divisor nonzero.
         if tests and (len(writer.lines) > before or len(tests) >= _OPERANDS_PER_STATEMENT):
             writer.lines.insert(before, f"if not({' and '.join(tests)}):return False")
             tests = []
-        tests.append(test)
+        if test:
+            tests.append(test)
     writer.lines.append(f"return {' and '.join(tests) or True}")
-    return writer.finish("False")
+    return writer.finish(_FALSE_WHERE_UNDEFINED if writer.may_raise else ())
+
+
+def _between(text: str, low: float, high: float) -> str:
+    if low == -INF:
+        return "" if high == INF else f"{text}<={high:d}"
+    return f"{text}>={low:d}" if high == INF else f"{low:d}<={text}<={high:d}"
 
 
 def compile_values(
@@ -45,27 +75,20 @@ def compile_values(
     """A function that returns the value of each root, and refuses values that are out of range."""
     writer = _Writer(symbols, roots)
     writer.names["refuse"] = lambda values: check_ranges(symbols, values)
-    if tests := writer.range_tests():
+    if tests := [test for x in symbols if (test := _between(writer.write(x), x.low, x.high))]:
         writer.lines.append(f"if not({' and '.join(tests)}):refuse(values)")
     results = "".join([writer.write(root) + "," for root in roots])
     writer.lines.append(f"return({results})")
-    return writer.finish(None)
+    return writer.finish(_NAME_THE_CULPRIT)
 
 
 def read_values(symbols: Sequence[Symbol], values: Values) -> dict[str, int]:
-    """The value of each of `symbols` as an exact int."""
-    found = {}
-    for symbol in symbols:
-        try:
-            value = values[symbol.name]
-        except KeyError:
-            raise ValueError(f"no value was given for the symbol {symbol.name!r}") from None
-        found[symbol.name] = as_int(value, f"the value of {symbol.name!r}")
-    return found
+    """The value of each of `symbols` as an exact int. One with no value is a KeyError."""
+    return {x.name: as_int(values[x.name], f"the value of {x.name!r}") for x in symbols}
 
 
 def as_int(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
     return operator.index(value)
 
@@ -89,67 +112,65 @@ def check_ranges(symbols: Sequence[Symbol], values: Values) -> None:
 class _Writer:
     """The body of one function. What is used twice is computed once."""
 
-    def __init__(self, symbols: Sequence[Symbol], roots: Sequence[Expr]) -> None:
+    def __init__(self, symbols: Sequence[Symbol], roots: Iterable[Expr]) -> None:
         self.symbols = symbols
         self.lines: list[str] = []
-        self.names: dict[str, Any] = {f"k{i}": symbol.name for i, symbol in enumerate(symbols)}
+        self.may_raise = False
+        self.temporaries = 0
+        self.names: dict[str, Any] = {}
         self.texts: dict[Expr, str] = {symbol: f"v{i}" for i, symbol in enumerate(symbols)}
-        used = list(roots)
-        for node in walk(roots):
-            if node.op == "sum":
-                for monomial in node.terms:
-                    used += monomial
-            else:
-                used += node.args
-        self.uses = Counter(used)
+        self.shared: set[Expr] = set()
+        seen: set[Expr] = set()
+        waiting = list(roots)
+        for node in waiting:
+            if node in seen:
+                self.shared.add(node)
+            elif node.args:
+                seen.add(node)
+                for operands in node.terms if node.op == "sum" else (node.args,):
+                    waiting += operands
 
-    def range_tests(self) -> list[str]:
-        tests = []
-        for index, symbol in enumerate(self.symbols):
-            low = "" if symbol.low == -INF else f"{symbol.low:d}<="
-            high = "" if symbol.high == INF else f"<={symbol.high:d}"
-            if low or high:
-                tests.append(f"{low}v{index}{high}")
-        return tests
+    def write(self, node: Expr, context: int = OR) -> str:
+        """Text for `node`, in brackets if it binds more loosely than `context`.
 
-    def write(self, node: Expr) -> str:
-        """Text for `node` that is safe as an operand."""
+        Brackets are left out where they can be, since they are what Python parses most slowly.
+        """
         text = self.texts.get(node)
         if text is not None:
             return text
         if node.value is not None:
-            if node.kind is float:
-                return self._name(node.value)
-            return repr(node.value) if node.value >= 0 else f"({node.value})"
-        text = self._sum(node) if node.op == "sum" else self._atom(node)
-        if self.uses[node] > 1 or len(text) > _MAX_INLINE_LENGTH:
-            text = self._assign(text)
-        else:
-            text = f"({text})"
-        self.texts[node] = text
-        return text
+            # A minus sign binds tighter than every operator that is written here.
+            return self._name(node.value) if node.kind is float else repr(node.value)
+        text, precedence = (self._sum(node), SUM) if node.op == "sum" else self._atom(node)
+        if node in self.shared or len(text) > _MAX_INLINE_LENGTH:
+            text = self.texts[node] = self._assign(text)
+            return text
+        return text if precedence >= context else f"({text})"
 
     def _sum(self, node: Expr) -> str:
         terms = []
         for monomial, coefficient in node.terms.items():
-            factors = list(map(self.write, monomial))
+            factors = [self.write(atom, SIGN) for atom in monomial]
             if abs(coefficient) != 1 or not monomial:
                 factors.append(str(abs(coefficient)))
             terms.append(("-" if coefficient < 0 else "+") + "*".join(factors))
-        terms.sort(key=operator.itemgetter(0))  # A term with "+" leads, and needs no sign.
+        terms.sort(key=_SIGN_OF_TERM)  # A term with "+" leads, and needs no sign.
         text = "".join(terms[:_OPERANDS_PER_STATEMENT]).removeprefix("+")
         for start in range(_OPERANDS_PER_STATEMENT, len(terms), _OPERANDS_PER_STATEMENT):
             text = self._assign(text) + "".join(terms[start : start + _OPERANDS_PER_STATEMENT])
         return text
 
-    def _atom(self, node: Expr) -> str:
+    def _atom(self, node: Expr) -> tuple[str, int]:
         operation = OPERATIONS[node.op]
-        operands = list(map(self.write, node.args))
-        if operation.precedence in (CALL, POWER):
-            return f"{self._name(operation.function)}({','.join(operands)})"
-        if len(operands) == 1:
-            return operation.spelling + operands[0]
-        return f" {operation.spelling} ".join(operands)
+        precedence = operation.precedence
+        self.may_raise = self.may_raise or not _is_total(node)
+        if precedence == CALL or precedence == POWER:
+            operands = ",".join([self.write(arg) for arg in node.args])
+            return f"{self._name(operation.function)}({operands})", CALL
+        if len(node.args) == 1:
+            return operation.spelling + self.write(node.args[0], precedence), precedence
+        parts = [self.write(arg, precedence + 1) for arg in node.args]
+        return f" {operation.spelling} ".join(parts), precedence
 
     def _name(self, value: object) -> str:
         name = f"c{len(self.names)}"
@@ -157,35 +178,34 @@ class _Writer:
         return name
 
     def _assign(self, text: str) -> str:
-        name = f"t{len(self.lines)}_{len(self.texts)}"
+        self.temporaries += 1
+        name = f"t{self.temporaries}"
         self.lines.append(f"{name}={text}")
         return name
 
-    def finish(self, when_undefined: str | None) -> Callable[[Values], Any]:
-        """The function. It returns `when_undefined`, if given, where the arithmetic raises."""
-        symbols, count = self.symbols, range(len(self.symbols))
-        source = ["def compiled(values):"]
+    def finish(self, handlers: Sequence[str]) -> Callable[[Values], Any]:
+        """The function, with its body under the `except` clauses in `handlers`."""
+        symbols, body = self.symbols, self.lines
         if symbols:
-            # Anything but exact ints goes round again, converted or refused.
-            loads = ";".join([f"v{i}=values[k{i}]" for i in count])
-            exact = " is ".join([f"type(v{i})" for i in count])
-            source += [
-                f" try:{loads}",
-                " except KeyError:v0=None",
-                f" if not(int is {exact}):return compiled(read(values))",
-            ]
-        if when_undefined is None:
-            source += [" " + line for line in self.lines]
-        else:
-            source += [" try:", *["  " + line for line in self.lines]]
-            source += [" except LimitError:raise", f" except undefined:return {when_undefined}"]
-        namespace = {
-            **self.names,
-            "__builtins__": {"type": type, "int": int, "KeyError": KeyError},
-            "read": lambda values: read_values(symbols, values),
-            "LimitError": LimitError,
-            "undefined": (ArithmeticError, ValueError),
-        }
-        exec(compile("\n".join(source), "<symshape>", "exec"), namespace)
+            # A sum is an int only if all its parts are. Others go round again, converted or refused.
+            names = [f"v{index}" for index in range(len(symbols))]
+            total = "+".join(names) if len(names) <= _OPERANDS_PER_STATEMENT else "sum(get(values))"
+            load = f"{','.join(names)}=get(values)"
+            body = [load, f"if type({total})is not int:return again(values)", *body]
+            self.names["get"] = operator.itemgetter(*[symbol.name for symbol in symbols])
+        if handlers:
+            body = ["try:", *[" " + line for line in body], *handlers]
+        namespace = self.names
+        namespace["read"] = partial(read_values, symbols)
+        namespace["__builtins__"] = _BUILTINS
+        namespace["again"] = lambda values: function(read_values(symbols, values))
+        exec("\n ".join(["def compiled(values):", *body]), namespace)
         function: Callable[[Values], Any] = namespace["compiled"]
         return function
+
+
+def _is_total(atom: Expr) -> bool:
+    """Whether `atom` has a value wherever its operands have."""
+    if atom.op == "floordiv" or atom.op == "mod":
+        return atom.kind is int and bool(atom.args[1].value)
+    return atom.kind is bool or atom.op in ("min", "max", "group")

@@ -54,7 +54,7 @@ def mod(facts: Facts, a: Expr, b: Expr) -> Expr:
         return pool.mul(shared, mod(facts, x, y))
     if _is_own_remainder(facts, x, y):
         return pool.mul(shared, x)
-    if facts.has_remainders and all(
+    if x.mask & facts.remainders and all(
         any(facts.bounds(pool.atom("mod", int, (atom, y))) == (0, 0) for atom in monomial)
         for monomial in x.terms
     ):
@@ -111,7 +111,7 @@ def _proper_quotient(facts: Facts, terms: Terms, offset: int, by: int) -> Expr:
 
 def _mod_by(facts: Facts, a: Expr, by: int) -> Expr:
     pool = facts.pool
-    if facts.congruences and a.value is None:
+    if a.mask & facts.remainders:
         modulus, residue = facts.congruence(a)
         if modulus % by == 0:
             return pool.integer(residue % by)
@@ -143,6 +143,10 @@ def _reduce(facts: Facts, a: Expr, b: Expr) -> tuple[Expr, Expr, Expr, Expr]:
     """`(q, g, x, y)` such that `a == q*b + g*x` and `b == g*y`, with `x` and `y` small."""
     pool = facts.pool
     whole, rest = _long_division(a.terms, b.terms)
+    if rest and b.mask & facts.remainders:
+        exact, left_over = _long_division(_through_exact_quotients(facts, a, b), b.terms)
+        if not left_over:
+            whole, rest = exact, left_over
     if not rest:
         return pool.polynomial(whole), b, pool.zero, pool.one
     factors = common_factors([*b.terms, *rest])
@@ -155,9 +159,24 @@ def _reduce(facts: Facts, a: Expr, b: Expr) -> tuple[Expr, Expr, Expr, Expr]:
     )
 
 
+def _through_exact_quotients(facts: Facts, a: Expr, b: Expr) -> Terms:
+    """`a` with `n` written as `d * (n // d)`, where `b` has that quotient and it is exact."""
+    pool = facts.pool
+    for quotient in (b, *b.args):
+        if quotient.op == "floordiv" and facts.bounds(pool.atom("mod", int, quotient.args)) == (
+            0,
+            0,
+        ):
+            n, d = quotient.args
+            multiple, rest = _long_division(a.terms, n.terms)
+            if not rest:
+                return multiply(multiple, multiply(d.terms, quotient.terms))
+    return a.terms
+
+
 def _long_division(a: Terms, b: Terms) -> tuple[Terms, Terms]:
     """A quotient and a remainder, or no quotient where the remainder would be no shorter."""
-    lead = min(b, key=reading_order)
+    lead = min(b, key=reading_order) if len(b) > 1 else next(iter(b))
     whole: Terms = {}
     rest = a.copy()
     for _ in range(_LONG_DIVISION_STEPS):
@@ -170,6 +189,8 @@ def _long_division(a: Terms, b: Terms) -> tuple[Terms, Terms]:
             break
         accumulate(whole, step)
         accumulate(rest, multiply(step, b), -1)
+        if not rest:
+            break
     return (whole, rest) if len(rest) < len(a) else ({}, a)
 
 

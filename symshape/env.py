@@ -11,6 +11,7 @@ from truefold.symshape import codegen, encoding, prover, rewriting
 from truefold.symshape.codegen import Values, as_int
 from truefold.symshape.errors import GuardError, LimitError
 from truefold.symshape.expression import Expr, Pool
+from truefold.symshape.functions import sym_max
 from truefold.symshape.guards import Guard, Trace
 from truefold.symshape.node import node_of
 from truefold.symshape.operations import value_of
@@ -145,7 +146,8 @@ class ShapeEnv:
             if stride is None:
                 stride = self.symbol(name and f"{name}_stride{dim}", step)
             found[dim] = stride
-            next_stride[step * (shape[dim] or 1)] = stride * sizes[dim]
+            extent = sizes[dim] if shape[dim] else sym_max(sizes[dim], 1)
+            next_stride[step * (shape[dim] or 1)] = stride * extent
         return sizes, tuple(found[dim] for dim in range(rank))
 
     @property
@@ -211,7 +213,11 @@ class ShapeEnv:
 
     def holds(self, values: Values) -> bool:
         """Whether `values`, one for each symbol, are in range and pass every guard."""
-        return (self._trace.check or self.compile_guards())(values)
+        try:
+            return (self._trace.check or self.compile_guards())(values)
+        except TypeError:
+            codegen.read_values(list(self._trace.symbols.values()), values)  # Names the culprit.
+            raise
 
     def compile_guards(self) -> Callable[[Values], bool]:
         """`holds` as a plain function, for the symbols and guards that there are now."""

@@ -6,6 +6,7 @@ to let stronger conclusions be drawn.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -36,7 +37,10 @@ class Facts:
         chain_lengths: For a symbol, the longest run of replacements that leads to it.
         mentions: For a symbol, the conditions to restate once it is eliminated.
         eliminated: Symbols whose conditions have yet to be restated.
-        has_remainders: Whether some division is known to leave a fixed remainder.
+        remainders: The union of the masks of the divisions known to leave a fixed remainder.
+        guarded: The union of the guards' masks. Nothing has been learned of other symbols.
+        linked: The union of the masks of the linear sums in `relations`.
+        ranged_masks: The mask of each sum in `ranges`.
         simplified: The cache of `rewriting.simplify`.
     """
 
@@ -51,7 +55,8 @@ class Facts:
         self.chain_lengths: dict[Expr, int] = {}
         self.mentions: dict[Expr, list[Expr]] = {}
         self.eliminated: list[Expr] = []
-        self.has_remainders = False
+        self.remainders = self.guarded = self.linked = 0
+        self.ranged_masks: set[int] = set()
         self.simplified: dict[Expr, Expr] = {}
         self._bounds: dict[Expr, Interval] = {}
         self._residues: dict[Expr, Congruence] = {}
@@ -81,26 +86,44 @@ class Facts:
         return found
 
     def _sum_bounds(self, expr: Expr) -> Interval:
-        scale, base, offset = self.pool.primitive(expr)
-        if base is not expr:
-            scaled = intervals.mul(self.bounds(base), (scale, scale))
-            return intervals.shorten(intervals.add(scaled, (offset, offset)))
-        total: Interval = (0, 0)
-        for monomial, coefficient in expr.terms.items():
-            total = intervals.add(total, self.term_bounds(monomial, coefficient))
-        return intervals.shorten(total)
+        low = high = 0
+        try:
+            for monomial, coefficient in expr.terms.items():
+                least, most = self.product_bounds(monomial) if monomial else (1, 1)
+                if coefficient < 0:
+                    least, most = most, least
+                low += coefficient * least
+                high += coefficient * most
+        except OverflowError:  # An infinity met an int that is too long for a float.
+            return EVERYTHING
+        if expr.mask in self.ranged_masks:
+            scale, base, offset = self.pool.primitive(expr)
+            if base is not expr and base in self.ranges:
+                scaled = intervals.mul(self.ranges[base], (scale, scale))
+                return intervals.intersect((low, high), intervals.add(scaled, (offset, offset)))
+        return low, high
 
-    def term_bounds(self, monomial: Monomial, coefficient: int) -> Interval:
-        product: Interval = (coefficient, coefficient)
-        index, count = 0, len(monomial)
-        while index < count:
-            atom = monomial[index]
+    def product_bounds(self, monomial: Monomial) -> Interval:
+        known = self._bounds
+        if len(monomial) == 1:
+            return known.get(monomial[0]) or self.bounds(monomial[0])
+        low: Any = 1
+        high: Any = 1
+        for atom in monomial:
+            least, most = known.get(atom) or self.bounds(atom)
+            if least < 0 or not most:
+                return self._signed_product_bounds(monomial)
+            high = INF if most == INF or high == INF else high * most
+            low *= least
+        return low, high
+
+    def _signed_product_bounds(self, monomial: Monomial) -> Interval:
+        product: Interval = (1, 1)
+        for atom, run in itertools.groupby(monomial):
+            squares, odd = divmod(len(list(run)), 2)
             factor = self.bounds(atom)
-            index += 1
-            if index < count and monomial[index] is atom:
-                factor = intervals.square(factor)
-                index += 1
-            product = factor if product == (1, 1) else intervals.mul(product, factor)
+            for each in [intervals.square(factor)] * squares + [factor] * odd:
+                product = intervals.mul(product, each)
         return product
 
     def _atom_bounds(self, expr: Expr) -> Interval:
@@ -148,13 +171,13 @@ class Facts:
         low, high = self.bounds(expr)
         if not low <= value <= high:
             return True
-        if expr.value is not None:
+        if expr.value is not None or not (expr.args or self.guarded):
             return False
         scale, base, offset = self.pool.primitive(expr)
         value, remainder = divmod(value - offset, scale)
         if remainder or value in self.excluded.get(base, ()):
             return True
-        if self.congruences:
+        if base.mask & self.remainders:
             modulus, residue = self.congruence(base)
             if (value - residue) % modulus:
                 return True
@@ -180,11 +203,17 @@ class Facts:
             return
         scale, base, offset = self.pool.primitive(expr)
         before = self.bounds(base)
-        after = intervals.intersect(before, intervals.unscale(to, scale, offset))
-        after = intervals.intersect(after, intervals.shorten(self._trim(base, *after)))
+        if base is not expr:
+            to = intervals.unscale(to, scale, offset)
+        after = intervals.intersect(before, intervals.shorten(to))
+        if base in self.excluded or base in self.congruences:
+            after = intervals.intersect(after, self._trim(base, *after))
         if after == before:
             return
+        if base.op == "sum":
+            self.ranged_masks.add(base.mask)
         if len(base.terms) > 1 and base not in self.ranges:
+            self.linked |= base.mask if base.degree == 1 else 0
             for monomial in base.terms:
                 related = self.relations.setdefault(monomial, [])
                 related[:] = [base, *related[: _RELATIONS_PER_TERM - 1]]
@@ -192,7 +221,7 @@ class Facts:
         self.forget_conclusions()
         if after[0] == after[1] and base.op == "symbol":
             self.eliminated.append(base)
-        if depth:
+        if depth and base.args:
             self._narrow_parts(base, after, depth - 1)
 
     def _trim(self, base: Expr, low: Any, high: Any) -> Interval:
@@ -215,20 +244,22 @@ class Facts:
         if op == "sum" and len(base.terms) == 1:
             self._narrow_factors(next(iter(base.terms)), to, depth)
         elif op == "sum" and len(base.terms) <= _NARROWING_TERMS:
-            terms = {m: self.term_bounds(m, c) for m, c in base.terms.items()}
+            terms = {
+                m: intervals.mul(self.product_bounds(m), (c, c)) for m, c in base.terms.items()
+            }
             for monomial, coefficient in base.terms.items():
                 rest = to
                 for other, interval in terms.items():
                     if other is not monomial:
                         rest = intervals.add(rest, intervals.negate(interval))
                 rest = intervals.unscale(rest, coefficient, 0)
-                if rest != EVERYTHING:
+                if intervals.intersect(rest, own := self.product_bounds(monomial)) != own:
                     self.narrow(self.pool.polynomial({monomial: 1}), rest, depth)
         elif op == "floordiv" and (args[1].value or 0) > 0:
             by = args[1].value
             self.narrow(args[0], intervals.add(intervals.mul(to, (by, by)), (0, by - 1)), depth)
         elif op == "mod" and low == high:
-            self.has_remainders = True
+            self.remainders |= base.mask
             if args[1].value and args[0].value is None:
                 self._add_congruence(args[0], abs(args[1].value), low, depth)
         elif op in ("min", "max", "group"):
@@ -240,7 +271,7 @@ class Facts:
         if len(monomial) > _NARROWING_TERMS or any(self.bounds(x)[0] < 0 for x in monomial):
             return
         for index, atom in enumerate(monomial):
-            others = self.term_bounds(monomial[:index] + monomial[index + 1 :], 1)[0]
+            others = self.product_bounds(monomial[:index] + monomial[index + 1 :])[0]
             most = intervals.floor_over(to[1], others) if others > 0 else INF
             self.narrow(atom, (int(to[0] > 0), most), depth)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 from truefold.symshape import codegen
@@ -130,16 +131,15 @@ _MIN = (min, binary_operator("sym_min"), binary_operator("sym_min", reflected=Tr
 _MAX = (max, binary_operator("sym_max"), binary_operator("sym_max", reflected=True))
 
 
-def _extreme(ways: Sequence[Callable[[Any, Any], Any]], best: Any, others: Iterable[Any]) -> Any:
+def _extreme(ways: Sequence[Callable[[Any, Any], Any]], a: Any, b: Any) -> Any:
     on_plain, forward, reflected = ways
-    for other in others:
-        if isinstance(best, Symbolic):
-            best = forward(best, other if isinstance(other, Symbolic) else _plain(other))
-        elif isinstance(other, Symbolic):
-            best = reflected(other, _plain(best))
-        else:
-            best = on_plain(_plain(best), _plain(other))
-    return best
+    if type(b) is not int and not isinstance(b, Symbolic):
+        b = _plain(b)
+    if isinstance(a, Symbolic):
+        return forward(a, b)
+    if type(a) is not int:
+        a = _plain(a)
+    return reflected(b, a) if isinstance(b, Symbolic) else on_plain(a, b)
 
 
 def sym_min(a: Number, b: Number, *more: Number) -> Any:
@@ -150,7 +150,7 @@ def sym_min(a: Number, b: Number, *more: Number) -> Any:
     >>> sym_min(n, 512), sym_min(n, n + 1)
     (min(n, 512), n)
     """
-    return _extreme(_MIN, a, (b, *more))
+    return reduce(sym_min, (b, *more), a) if more else _extreme(_MIN, a, b)
 
 
 def sym_max(a: Number, b: Number, *more: Number) -> Any:
@@ -161,7 +161,7 @@ def sym_max(a: Number, b: Number, *more: Number) -> Any:
     >>> sym_max(n, 1), sym_max(n, 0)
     (max(n, 1), n)
     """
-    return _extreme(_MAX, a, (b, *more))
+    return reduce(sym_max, (b, *more), a) if more else _extreme(_MAX, a, b)
 
 
 def evaluate(value: Number, values: codegen.Values) -> Any:
@@ -179,7 +179,7 @@ def evaluate(value: Number, values: codegen.Values) -> Any:
     """
     if not isinstance(value, Symbolic):
         return _plain(value)
-    symbols = list(symbols_in(value.node.expr))
+    symbols = symbols_in(value.node.expr)
     given = codegen.read_values(symbols, values)
     codegen.check_ranges(symbols, given)
     return value_of(value.node.expr, {symbol: given[symbol.name] for symbol in symbols})

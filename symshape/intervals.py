@@ -20,6 +20,7 @@ INF = math.inf
 EVERYTHING: Interval = (-INF, INF)
 
 _HUGE = 1 << MAX_BITS
+_MINUS_HUGE = -_HUGE
 
 
 def plus(a: Any, b: Any) -> Any:
@@ -81,14 +82,16 @@ def intersect(a: Interval, b: Interval) -> Interval:
 def shorten(a: Interval) -> Interval:
     """Widens ends that are past the limit on an integer's length."""
     low, high = a
-    if low >= _HUGE or (low <= -_HUGE and type(low) is int):
+    if low >= _HUGE or (low <= _MINUS_HUGE and type(low) is int):
         low = _HUGE - 1 if low > 0 else -INF
-    if high <= -_HUGE or (high >= _HUGE and type(high) is int):
+    if high <= _MINUS_HUGE or (high >= _HUGE and type(high) is int):
         high = 1 - _HUGE if high < 0 else INF
     return low, high
 
 
 def floordiv(a: Interval, b: Interval) -> Interval:
+    if a[0] >= 0 and b[0] > 0:
+        return floor_over(a[0], b[1]), floor_over(a[1], b[0])
     ends = []
     for top, (least, most) in ((a, b), (negate(a), negate(b))):
         if most > 0:
@@ -123,11 +126,13 @@ def _power_or(base: Any, exponent: Any, otherwise: float) -> Any:
 
 
 def minimum(*operands: Interval) -> Interval:
-    return min(low for low, _ in operands), min(high for _, high in operands)
+    lows, highs = zip(*operands, strict=True)
+    return min(lows), min(highs)
 
 
 def maximum(*operands: Interval) -> Interval:
-    return max(low for low, _ in operands), max(high for _, high in operands)
+    lows, highs = zip(*operands, strict=True)
+    return max(lows), max(highs)
 
 
 def bit_and(a: Interval, b: Interval) -> Interval:

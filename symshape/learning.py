@@ -34,6 +34,7 @@ def _record(facts: Facts, condition: Expr, hinted: Container[Expr]) -> list[Expr
     """Files one condition, and returns the further ones that it implies."""
     if condition.value is not None or condition in facts.truths:
         return []
+    facts.guarded |= condition.mask
     facts.truths[condition] = True
     facts.truths[logic.negate(facts, condition)] = False
     op, args = condition.op, condition.args
@@ -41,7 +42,7 @@ def _record(facts: Facts, condition: Expr, hinted: Container[Expr]) -> list[Expr
         return list(args)
     if op == "not" and args[0].op == "or":
         return [logic.negate(facts, part) for part in args[0].args]
-    for symbol in symbols_in(condition) if args[0].args or args[-1].args else args:
+    for symbol in symbols_in(condition):
         facts.mentions.setdefault(symbol, []).append(condition)
     if logic.is_relation(condition):
         base, bound = args[0], args[1].value
@@ -65,7 +66,7 @@ def _eliminate(facts: Facts, zero: Expr, hinted: Container[Expr]) -> None:
     lone = [x for x in zero.args if x.op == "symbol" and zero.terms.get((x,)) in (1, -1)]
     for symbol in sorted(lone, key=lambda x: (x in hinted, chains.get(x, 0), -x.serial)):
         value = pool.add(symbol, zero, -zero.terms[(symbol,)])
-        others = list(symbols_in(value))
+        others = symbols_in(value)
         chain = chains.get(symbol, 0) + 1
         loses_hint = symbol in hinted and not all(other in hinted for other in others)
         if symbol in others or loses_hint or chain > _MAX_CHAIN:

@@ -26,15 +26,20 @@ def compare(facts: Facts, op: str, a: Expr, b: Expr) -> Expr:
     pool = facts.pool
     if b.value is not None:
         difference, bound = a, b.value
+    elif a is b:
+        difference, bound = pool.zero, 0
     else:
         difference, bound = pool.add(a, b, -1), 0
-    if not bound and len(difference.terms) > 1 and () not in difference.terms:
+    # Most comparisons of sizes end here, before anything is built.
+    low, high = facts.bounds(difference)
+    if low > bound or high < bound or low == high:
+        return pool.true if OPERATIONS[op].function(low, bound) else pool.false
+    if not bound and difference.degree > 1 and () not in difference.terms:
         # A positive common factor changes no sign: n*a == n*b is a == b.
         factors = tuple(x for x in common_factors(difference.terms) if facts.bounds(x)[0] > 0)
         if factors:
-            difference = pool.polynomial(divide_terms(difference.terms, factors))
-    if difference.value is not None:
-        return pool.true if OPERATIONS[op].function(difference.value, bound) else pool.false
+            reduced = pool.polynomial(divide_terms(difference.terms, factors))
+            return compare(facts, op, reduced, pool.zero)
     scale, base, offset = pool.primitive(difference)
     bound -= offset
     if op == "eq" or op == "ne":

@@ -14,7 +14,7 @@ from truefold.symshape import division, intervals, logic
 from truefold.symshape.errors import LimitError
 from truefold.symshape.expression import Expr, Monomial, Terms, accumulate, multiply, without
 from truefold.symshape.facts import Facts
-from truefold.symshape.intervals import INF, Interval
+from truefold.symshape.intervals import EVERYTHING, INF, Interval
 
 _STEPS = 24
 _DEPTH = 4
@@ -28,8 +28,15 @@ def proves(facts: Facts, condition: Expr) -> bool:
     return _Search(facts).proves(condition)
 
 
-def at_least(facts: Facts, expr: Expr, bound: int) -> bool:
-    return bool(_Search(facts).lower(expr, bound) >= bound)
+def at_least(facts: Facts, a: Expr, b: Expr) -> bool:
+    """Whether the integer `a` is known never to be less than `b`."""
+    (a_low, a_high), (b_low, b_high) = facts.bounds(a), facts.bounds(b)
+    if a_low >= b_high:
+        return True
+    moving = len(a.terms) + len(b.terms) - (() in a.terms) - (() in b.terms)
+    if a_high < b_low or moving < 2:
+        return False
+    return bool(_Search(facts).lower(facts.pool.add(a, b, -1), 0) >= 0)
 
 
 def tight_bounds(facts: Facts, expr: Expr) -> Interval:
@@ -84,8 +91,7 @@ class _Search:
     def lower(self, expr: Expr, goal: Any, depth: int = _DEPTH) -> Any:
         """A lower bound of `expr`. The search stops at one that reaches `goal`."""
         best = self.facts.bounds(expr)[0]
-        moving = len(expr.terms) - (() in expr.terms)
-        if best >= goal or not depth or self.steps <= 0 or not 1 < moving <= _MAX_TERMS:
+        if best >= goal or not depth or self.steps <= 0 or not self._is_promising(expr):
             return best
         self.steps -= 1
         try:
@@ -96,6 +102,30 @@ class _Search:
         except LimitError:
             pass  # An intermediate form was too large; the bounds found so far stand.
         return best
+
+    def _is_promising(self, expr: Expr) -> bool:
+        """Whether two terms may move together, and no other one is free to fall without end."""
+        facts = self.facts
+        if not 1 < len(expr.terms) - (() in expr.terms) <= _MAX_TERMS:
+            return False
+        masks = []
+        seen = shared = 0
+        for monomial in expr.terms:
+            mask = 0
+            for atom in monomial:
+                mask |= atom.mask
+                if atom.args:
+                    shared |= atom.mask & facts.linked
+            masks.append(mask)
+            shared |= seen & mask
+            seen |= mask
+        tied = 0
+        for (monomial, coefficient), mask in zip(expr.terms.items(), masks, strict=True):
+            if mask & shared or monomial in facts.relations:
+                tied += 1
+            elif facts.product_bounds(monomial)[coefficient < 0] in EVERYTHING:
+                return False
+        return tied > 1
 
     def _candidates(self, expr: Expr, goal: Any, depth: int) -> Iterator[Any]:
         if 1 < expr.degree <= _MAX_SHIFTED_DEGREE:

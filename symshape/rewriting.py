@@ -33,7 +33,7 @@ def build(facts: Facts, op: str, *args: Expr) -> Expr:
     if op == "group":
         return pool.group(args[0])
     if op == "min" or op == "max":
-        return _extreme(facts, op, args)
+        return extreme(facts, op, args)
     if op == "pow" and args[1].value is not None and 0 <= args[1].value <= _MAX_EXPANDED_POWER:
         product = pool.one
         for _ in range(args[1].value):
@@ -44,13 +44,16 @@ def build(facts: Facts, op: str, *args: Expr) -> Expr:
     return facts.settle(pool.atom(op, int, args))
 
 
-def _extreme(facts: Facts, op: str, args: tuple[Expr, ...]) -> Expr:
+def extreme(facts: Facts, op: str, args: tuple[Expr, ...]) -> Expr:
     """`min` or `max` of integers, less each operand that another is known to beat."""
     pool = facts.pool
+    if len(args) == 2:
+        for larger, smaller in (args, args[::-1]):
+            if facts.bounds(larger)[0] >= facts.bounds(smaller)[1]:
+                return larger if op == "max" else smaller
 
     def beats(a: Expr, b: Expr) -> bool:
-        larger, smaller = (a, b) if op == "max" else (b, a)
-        return prover.at_least(facts, pool.add(larger, smaller, -1), 0)
+        return prover.at_least(facts, a, b) if op == "max" else prover.at_least(facts, b, a)
 
     kept = logic.flatten(op, args[:1])
     for new in logic.flatten(op, args[1:]):
@@ -80,7 +83,7 @@ def _bitwise(facts: Facts, op: str, a: Expr, b: Expr) -> Expr:
 
 def simplify(facts: Facts, expr: Expr) -> Expr:
     """`expr`, rebuilt with all that has been learned since it was made."""
-    if expr.value is not None or not facts.truths:
+    if not expr.mask & facts.guarded:
         return expr
     found = facts.simplified.get(expr)
     if found is None:
@@ -123,17 +126,17 @@ def finish(facts: Facts, expr: Expr) -> Expr:
     """The last steps for a polynomial whose atoms are already simplified."""
     if expr.op != "sum":
         return expr
-    if facts.has_remainders:
+    if expr.mask & facts.remainders:
         expr = _undo_exact_divisions(facts, expr)
-    if facts.ranges and expr.op == "sum" and facts.pool.primitive(expr)[1] in facts.ranges:
-        return facts.settle(expr)
-    return expr
+    return facts.settle(expr) if expr.mask in facts.ranged_masks else expr
 
 
 def _undo_exact_divisions(facts: Facts, expr: Expr) -> Expr:
     """Turns `8 * (n // 8)` into `n`, once `n % 8` is known to be 0."""
     for atom in expr.args:
-        if atom.op != "floordiv" or division.mod(facts, *atom.args).value is None:
+        if atom.op != "floordiv" or not atom.mask & facts.remainders:
+            continue
+        if division.mod(facts, *atom.args).value is None:
             continue
         inside = {m: c for m, c in expr.terms.items() if atom in m}
         cofactor = {without(m, (atom,)) or (): c for m, c in inside.items()}

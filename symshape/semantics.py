@@ -13,15 +13,19 @@ from truefold.symshape import division, logic
 from truefold.symshape.expression import Expr
 from truefold.symshape.guards import Trace
 from truefold.symshape.printing import show
-from truefold.symshape.rewriting import build, finish, simplify
+from truefold.symshape.rewriting import build, extreme, finish, simplify
 
 
-def apply(trace: Trace, name: str, *operands: Expr) -> Expr:
+def apply(trace: Trace, name: str, a: Expr, b: Expr | None = None) -> Expr:
     """The expression for `SymNode`'s method `name`."""
     facts = trace.facts
-    if facts.truths:
-        operands = tuple([simplify(facts, operand) for operand in operands])
-    return _RULES[name](trace, *operands)
+    if b is None:
+        return _RULES[name](trace, simplify(facts, a))
+    if not (a.mask | b.mask) & facts.guarded:
+        return _RULES[name](trace, a, b)
+    result = _RULES[name](trace, simplify(facts, a), simplify(facts, b))
+    facts.simplified.setdefault(result, result)
+    return result
 
 
 def _number(trace: Trace, a: Expr) -> Expr:
@@ -56,13 +60,13 @@ def _ring(op: str, trace: Trace, a: Expr, b: Expr) -> Expr:
             return _checked(trace, op, a, b)
     pool = trace.pool
     result = pool.mul(a, b) if op == "mul" else pool.add(a, b, 1 if op == "add" else -1)
-    return finish(trace.facts, result)
+    return finish(trace.facts, result) if trace.guards else result
 
 
 def _divide(op: str, trace: Trace, a: Expr, b: Expr) -> Expr:
     facts = trace.facts
     a, b = _number(trace, a), _number(trace, b)
-    if not b.value and _happens(trace, _is(trace, "eq", b)):
+    if not b.value and not facts.bounds(b)[0] > 0 and _happens(trace, _is(trace, "eq", b)):
         raise ZeroDivisionError(f"division of {show(a)} by {show(b)}, which is zero")
     if op == "truediv" or a.kind is float or b.kind is float:
         return _checked(trace, op, a, b)
@@ -106,6 +110,8 @@ def _bitwise(op: str, spelling: str, trace: Trace, a: Expr, b: Expr) -> Expr:
 
 
 def _compare(op: str, trace: Trace, a: Expr, b: Expr) -> Expr:
+    if a.kind is not bool and b.kind is not bool:
+        return logic.compare(trace.facts, op, a, b)
     if a.kind is bool and type(b.value) is bool and op in ("eq", "ne"):
         return a if b.value == (op == "eq") else build(trace.facts, "not", a)
     return logic.compare(trace.facts, op, _number(trace, a), _number(trace, b))
@@ -117,7 +123,7 @@ def _extreme(op: str, trace: Trace, a: Expr, b: Expr) -> Expr:
         return b if trace.decide(_compare("lt" if op == "min" else "gt", trace, b, a)) else a
     if a.kind is bool:
         return build(trace.facts, "and" if op == "min" else "or", a, b)
-    return build(trace.facts, op, a, b)
+    return extreme(trace.facts, op, (a, b)) if a.kind is int else build(trace.facts, op, a, b)
 
 
 def _negative(trace: Trace, a: Expr) -> Expr:

@@ -1,5 +1,16 @@
-"""Our symbols in torch, and torch's in ours."""
+"""Our symbols in torch, and torch's in ours. The one part of symshape that imports torch."""
 
 from truefold.symshape.torch_export import ExportedSizes, from_exported
+from truefold.symshape.torch_fx import FxRecorder
+from truefold.symshape.torch_meta import from_torch, meta_tensor, output_sizes, to_torch, tracing
 
-__all__ = ["ExportedSizes", "from_exported"]
+__all__ = [
+    "ExportedSizes",
+    "FxRecorder",
+    "from_exported",
+    "from_torch",
+    "meta_tensor",
+    "output_sizes",
+    "to_torch",
+    "tracing",
+]

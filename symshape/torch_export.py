@@ -28,8 +28,11 @@ def _where(condition: Any, then: Any, otherwise: Any) -> Any:
 
 
 _MEANINGS: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("floordiv", "mod", "truediv", "pow", "abs")},
-    **{op: getattr(operator, op) for op in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{op: getattr(operator, op) for op in ("floordiv", "mod", "truediv", "pow")},
+    **{
+        op: getattr(operator, op)
+        for op in ("sub", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
+    },
     "add": _fold(operator.add),
     "mul": _fold(operator.mul),
     "and": _fold(operator.and_),
@@ -122,12 +125,12 @@ class ExportedSizes:
 
 
 def from_exported(program: Any, *, hints: bool = True, guards: bool = True) -> ExportedSizes:
-    """The sizes, ranges and guards of a `torch.export.ExportedProgram`. Needs torch 2.3.
+    """The sizes, ranges and guards of a `torch.export.ExportedProgram`. Needs torch 2.9.
 
     Args:
         program: The program, fresh from `torch.export.export` or loaded from a file.
         hints: Take the example's sizes as hints. Without, the symbols have none.
         guards: Take too what tracing assumed beyond the ranges, such as that a size is even.
     """
-    versions.require_torch("2.3", "torch_bridge.from_exported")
+    versions.require_torch("2.9", "torch_bridge.from_exported")
     return ExportedSizes(program, hints=hints, guards=guards)

@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from truefold.symshape import semantics
 from truefold.symshape.dispatch import active
+from truefold.symshape.expression import Expr, Pool
+from truefold.symshape.long_sums import LONG, defer
 from truefold.symshape.node import SymNode, node_of, operate
+from truefold.symshape.semantics import apply
 
 # The one table: SymNode's method, the function that a mode is shown, and how Python calls it.
 # The magic method is the node's, in double underscores.
@@ -66,7 +68,7 @@ class Symbolic:
 
     def __int__(self) -> int:
         node = self.node
-        return node_of(node.trace, semantics.apply(node.trace, "sym_int", node.expr)).guard_int()
+        return node_of(node.trace, apply(node.trace, "sym_int", node.expr)).guard_int()
 
     def __float__(self) -> float:
         return self.node.guard_float()
@@ -196,28 +198,54 @@ def to_node(beside: SymNode, value: object) -> SymNode:
     return node_of(beside.trace, beside.trace.pool.constant(number))
 
 
+# The commonest operations of all need no expression for the plain int, and no rule of Python's.
+_WITH_PLAIN_INT: dict[str, Callable[[Pool, Expr, int], Expr]] = {
+    **dict.fromkeys(("mul", "rmul"), Pool.affine),
+    **dict.fromkeys(("add", "radd"), lambda pool, a, k: pool.affine(a, 1, k)),
+    "sub": lambda pool, a, k: pool.affine(a, 1, -k),
+}
+
+
 def binary_operator(name: str, reflected: bool = False) -> Callable[[Symbolic, object], Any]:
+    """The magic method for `SymNode`'s method `name`. It remembers its results."""
     tag = "r" + name if reflected else name
+    may_defer = tag in ("add", "radd", "sub")
+    affine = _WITH_PLAIN_INT.get(tag)
 
     def method(self: Symbolic, other: Any) -> Any:
         node = self.node
+        trace = node.trace
         if type(other) is int:
-            key = (tag, node, other)
+            second = None
+            key: tuple[object, ...] = (tag, node, other)
         elif isinstance(other, Symbolic):
-            key = (tag, node, other.node)
+            second = other.node
+            key = (tag, node, second)
         elif isinstance(other, (int, float)):
-            key = (tag, node, to_node(node, other))
+            second = to_node(node, other)
+            key = (tag, node, second)
         else:
             return NotImplemented
-        trace = node.trace
         result = trace.results.get(key)
-        if result is None or active.modes:
-            second = to_node(node, other)
-            result = wrap_node(
-                operate(name, second, node) if reflected else operate(name, node, second)
-            )
-            if not active.modes:
-                trace.results[key] = result
+        if active.modes or (result is None and second is not None and second.trace is not trace):
+            pair = (node, to_node(node, other))
+            return wrap_node(operate(name, *(pair[::-1] if reflected else pair)))
+        if result is not None:
+            return result
+        if may_defer and (type(node) is not SymNode or len(node.expr.terms) >= LONG):
+            total = defer(node, to_node(node, other).expr, -1 if tag == "sub" else 1)
+            if total is not None:
+                return SymInt(total)
+        a = node.expr
+        if second is None and affine and a.kind is int and not a.mask & trace.facts.guarded:
+            expr = affine(trace.pool, a, other)
+        else:
+            b = trace.pool.integer(other) if second is None else second.expr
+            expr = apply(trace, name, b, a) if reflected else apply(trace, name, a, b)
+        result = expr.value
+        if result is None:
+            result = _WRAPPERS[expr.kind](node_of(trace, expr))
+        trace.results[key] = result
         return result
 
     return method

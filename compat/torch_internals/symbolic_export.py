@@ -6,10 +6,14 @@ those classes, so that sympy is never imported here.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from truefold.compat.torch_internals import export
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -46,6 +50,21 @@ _CLASSES_OF = {
 }
 _OPERATION_OF = {name: op for op, names in _CLASSES_OF.items() for name in names.split()}
 
+_OPERATION_IN_TEXT: dict[object, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow",
+    ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.USub: "neg", ast.Not: "not",
+    ast.And: "and", ast.BitAnd: "and", ast.Or: "or", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    **{name: name for name in ("abs", "ceil", "floor", "max", "min", "round")},
+    "trunc": "int", "sym_float": "float", "_sym_sqrt": "sqrt",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Parsed:
+    op: str
+    operands: tuple[Any, ...]
+
 
 def expression_of(value: Any) -> Any:
     """The sympy expression of one of torch's symbolic numbers. Anything else, as it is."""
@@ -60,6 +79,8 @@ def take_apart(expr: Any) -> tuple[str, tuple[Any, ...]]:
     Besides the operations above, there are `("const", (number,))`, `("symbol", (name,))` and
     `("ratio", (numerator, denominator))`.
     """
+    if isinstance(expr, _Parsed):
+        return expr.op, expr.operands
     name = type(expr).__name__
     if not hasattr(expr, "free_symbols"):
         raise TypeError(f"expected a number or one of torch's symbolic numbers, not {name}")
@@ -137,10 +158,47 @@ def example_values(program: Any) -> dict[str, int]:
 
 
 def traced_guards(program: Any) -> list[Any]:
-    """The conditions that tracing assumed of the inputs' sizes. A loaded program has none."""
+    """The conditions that tracing assumed of the inputs' sizes, beyond their ranges."""
     env = _shape_env(program)
     if env is None:
         return []
     symbols = {x for number in _symbolic_inputs(program) for x in number.node.expr.free_symbols}
     conditions = [env.replace(guard.expr) for guard in env.guards]
-    return [each for each in conditions if each.free_symbols and each.free_symbols <= symbols]
+    found = [each for each in conditions if each.free_symbols and each.free_symbols <= symbols]
+    # A program that was loaded from a file has them only as text.
+    leaves = [getattr(value, "shape", value) for value in input_values(program).values()]
+    scope = export.guard_scopes(program, leaves)
+    for text in export.extra_guards(program):
+        if ".stride()" in text or ".storage_offset()" in text:
+            continue  # These speak of the example's layout, and not of sizes.
+        try:
+            found.append(_parse(ast.parse(text, mode="eval").body, scope))
+        except (LookupError, SyntaxError, TypeError) as error:
+            raise NotImplementedError(f"the program's guard {text} is not understood") from error
+    return found
+
+
+def _parse(node: ast.expr, scope: Mapping[str, Any]) -> Any:
+    """A guard's text as something that `take_apart` takes. Nothing in it is run."""
+
+    def operation(name: object, *operands: ast.expr) -> _Parsed:
+        return _Parsed(_OPERATION_IN_TEXT[name], tuple(_parse(x, scope) for x in operands))
+
+    match node:
+        case ast.Name("L"):
+            return scope
+        case ast.Constant(value):
+            return value
+        case ast.Subscript(whole, ast.Constant(key)) | ast.Attribute(whole, key):
+            return _parse(whole, scope)[key]
+        case ast.Call(ast.Attribute(tensor, "size"), []):
+            return _parse(tensor, scope)
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name), operands):
+            return operation(name, *operands)
+        case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
+            return operation(type(op), a, b)
+        case ast.BoolOp(op, operands):
+            return operation(type(op), *operands)
+        case ast.UnaryOp(op, operand):
+            return operation(type(op), operand)
+    raise LookupError(type(node).__name__)
