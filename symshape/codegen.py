@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from truefold.symshape.errors import GuardError, LimitError
@@ -28,7 +27,7 @@ _FALSE_WHERE_UNDEFINED = (
     "except LimitError:raise",
     "except(ArithmeticError,ValueError):return False",
 )
-_NAME_THE_CULPRIT = ("except TypeError:read(values);raise",)
+_CONVERT_OR_REFUSE = ("except TypeError:return again(values)",)
 _BUILTINS = {
     each.__name__: each
     for each in (type, int, sum, TypeError, ArithmeticError, ValueError, LimitError)
@@ -79,7 +78,7 @@ def compile_values(
         writer.lines.append(f"if not({' and '.join(tests)}):refuse(values)")
     results = "".join([writer.write(root) + "," for root in roots])
     writer.lines.append(f"return({results})")
-    return writer.finish(_NAME_THE_CULPRIT)
+    return writer.finish(_CONVERT_OR_REFUSE)
 
 
 def read_values(symbols: Sequence[Symbol], values: Values) -> dict[str, int]:
@@ -164,7 +163,7 @@ class _Writer:
         operation = OPERATIONS[node.op]
         precedence = operation.precedence
         self.may_raise = self.may_raise or not _is_total(node)
-        if precedence == CALL or precedence == POWER:
+        if precedence in (CALL, POWER):
             operands = ",".join([self.write(arg) for arg in node.args])
             return f"{self._name(operation.function)}({operands})", CALL
         if len(node.args) == 1:
@@ -187,7 +186,7 @@ class _Writer:
         """The function, with its body under the `except` clauses in `handlers`."""
         symbols, body = self.symbols, self.lines
         if symbols:
-            # A sum is an int only if all its parts are. Others go round again, converted or refused.
+            # A sum is an int only if its parts are. Others go round again, converted or refused.
             names = [f"v{index}" for index in range(len(symbols))]
             total = "+".join(names) if len(names) <= _OPERANDS_PER_STATEMENT else "sum(get(values))"
             load = f"{','.join(names)}=get(values)"
@@ -196,9 +195,8 @@ class _Writer:
         if handlers:
             body = ["try:", *[" " + line for line in body], *handlers]
         namespace = self.names
-        namespace["read"] = partial(read_values, symbols)
         namespace["__builtins__"] = _BUILTINS
-        namespace["again"] = lambda values: function(read_values(symbols, values))
+        namespace["again"] = lambda values: namespace["compiled"](read_values(symbols, values))
         exec("\n ".join(["def compiled(values):", *body]), namespace)
         function: Callable[[Values], Any] = namespace["compiled"]
         return function

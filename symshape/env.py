@@ -198,8 +198,10 @@ class ShapeEnv:
 
     def simplify(self, value: Number) -> Any:
         """`value`, rewritten with what the guards since it was made have shown."""
-        trace = self._trace
-        return wrap_node(node_of(trace, rewriting.simplify(trace.facts, self._expr(value))))
+        return self._wrap(rewriting.simplify(self._trace.facts, self._expr(value)))
+
+    def _wrap(self, expr: Expr) -> Any:
+        return wrap_node(node_of(self._trace, expr))
 
     def _expr(self, value: object) -> Expr:
         if isinstance(value, Symbolic):
@@ -216,8 +218,9 @@ class ShapeEnv:
         try:
             return (self._trace.check or self.compile_guards())(values)
         except TypeError:
-            codegen.read_values(list(self._trace.symbols.values()), values)  # Names the culprit.
-            raise
+            # Some value is not a number. This converts it, or says which it is.
+            exact = codegen.read_values(list(self._trace.symbols.values()), values)
+            return self.compile_guards()(exact)
 
     def compile_guards(self) -> Callable[[Values], bool]:
         """`holds` as a plain function, for the symbols and guards that there are now."""
@@ -372,4 +375,4 @@ def from_json(data: Any, env: ShapeEnv) -> Any:
         raise ValueError(f"expected what symshape.to_json returns, not {reprlib.repr(data)}")
     trace = env._trace
     encoding.check_size(data["nodes"])
-    return wrap_node(node_of(trace, encoding.decode(data["nodes"], trace.pool, trace.symbols)[-1]))
+    return env._wrap(encoding.decode(data["nodes"], trace.pool, trace.symbols)[-1])

@@ -1,5 +1,7 @@
 """What symshape raises, and the limits past which it refuses."""
 
+from typing import Any
+
 MAX_DEPTH = 128
 """How deeply an expression may nest."""
 
@@ -21,7 +23,14 @@ class LimitError(ValueError):
 
 
 class UndecidableError(RuntimeError):
-    """A branch depends on a symbol with no hint, and what is known does not settle it."""
+    """A branch depends on a symbol with no hint, and what is known does not settle it.
+
+    Attributes:
+        condition: The `SymBool` in question, or None if it was a number's value that was asked
+            for. To cover both outcomes, trace again with it required, and with its opposite.
+    """
+
+    condition: Any = None
 
 
 class GuardError(ValueError):

@@ -152,10 +152,13 @@ class Trace:
             for symbol in symbols_in(expr)
             if symbol not in self.hints
         )
-        return UndecidableError(
+        error = UndecidableError(
             f"cannot tell {question}: there is no hint for {blind}. Give a hint or a narrower "
             "range, or state what must hold with ShapeEnv.require"
         )
+        if expr.kind is bool:
+            error.condition = self.env._wrap(expr)
+        return error
 
 
 def _users_line() -> tuple[str, int]:

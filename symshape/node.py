@@ -10,6 +10,7 @@ from truefold.symshape.dispatch import active
 from truefold.symshape.expression import Expr
 from truefold.symshape.guards import Trace
 from truefold.symshape.printing import show
+from truefold.symshape.rewriting import simplify
 
 if TYPE_CHECKING:
     from truefold.symshape.env import ShapeEnv
@@ -87,7 +88,7 @@ class SymNode:
     def hint(self) -> int | float | bool | None:
         """The value at the hints, or None if it has none. Reading it adds no guard."""
         trace = self.trace
-        value: float | None = trace.hint(semantics.simplify(trace.facts, self.expr))
+        value: float | None = trace.hint(simplify(trace.facts, self.expr))
         return value
 
     @property

@@ -67,7 +67,7 @@ def numel(shape: Sizes) -> IntLike:
     >>> numel((2, 3, 4))
     24
     """
-    count: IntLike = math.prod(_shape(shape))  # type: ignore[arg-type]
+    count: IntLike = math.prod(_shape(shape))
     return count
 
 

@@ -84,6 +84,11 @@ class Symbolic:
     def __rdivmod__(self, other: Number) -> tuple[Any, Any]:
         return other // self, other % self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from truefold.symshape.env import from_json, to_json
+
+        return from_json, (to_json(self), self.node.env)
+
     def __copy__(self) -> Symbolic:
         return self
 

@@ -86,6 +86,25 @@ def test_a_branch_with_no_hint_names_the_expression(env):
     assert int(u) == 10
 
 
+def test_forking_on_each_undecidable_branch_covers_the_range(env):
+    def block(n):
+        return 1 if n % 4 else 8 if (n + 7) // 8 <= 2 else 64
+
+    env.symbol("n", min=1, max=40)
+    waiting, variants = [env], []
+    while waiting:
+        variant = waiting.pop()
+        try:
+            variants.append((variant, block(variant.symbols["n"])))
+        except UndecidableError as error:
+            for side in (error.condition, symshape.sym_not(error.condition)):
+                waiting.append(variant.with_hints({}, keep_guards=True))
+                waiting[-1].require(waiting[-1].adopt(side))
+    assert len(variants) == 3
+    for n in range(1, 41):
+        assert [size for variant, size in variants if variant.holds({"n": n})] == [block(n)]
+
+
 def test_requirements(env):
     u, n = env.symbol("u"), env.symbol("n", hint=5)
     env.require(u > 3, "u is too small")
@@ -184,7 +203,7 @@ def test_variants_from_other_hints_divide_the_range(env):
         ((2, 3, 4), None, "(s1*s2, s2, 1)"),
         ((2, 1, 1, 4), None, "(s1*s2*s3, s2*s3, s3, 1)"),
         ((4, 3, 1), None, "(s1*s2, s2, 1)"),
-        ((2, 0, 4), None, "(s1*s2, s2, 1)"),
+        ((2, 0, 4), None, "(s2*max(s1, 1), s2, 1)"),
         ((2, 3, 4, 5), (60, 1, 15, 3), "(s1*s2*s3, 1, s1*s3, s1)"),
         ((2, 3, 4), (30, 10, 1), "(s1*s3, s3, 1)"),
         ((2, 3), (0, 1), "(0, 1)"),
@@ -221,6 +240,8 @@ def test_an_environment_survives_json_pickle_and_copy():
         assert other.to_json() == data and repr(other.guards) == repr(env.guards)
         assert list(map(other.holds, grid)) == list(map(env.holds, grid))
         assert (other.symbols["a"] % other.symbols["b"] == 0) is True
+    other, half = pickle.loads(pickle.dumps((env, env.symbols["a"] // 2)))
+    assert str(half) == "a // 2" and half.node.env is other
     assert __file__ not in json.dumps(env.to_json(locations=False))
 
 
