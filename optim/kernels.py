@@ -124,7 +124,7 @@ def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelS
     shared += ", has_maximum" * variant.amsgrad + ", key" * variant.random
     element = ", element" * variant.random
     addresses = [f"{name} = tl.load(row + {_field(name)})" for name in dtypes if name != "grad"]
-    addresses += ["has_maximum = max_exp_avg_sq != 0"] * variant.amsgrad
+    addresses += ["has_maximum = (max_exp_avg_sq != 0).to(tl.int32)"] * variant.amsgrad
     hyperparameters = [f"{n} = hyperparameter(group + {2 * i})" for i, n in enumerate(SCALARS)]
     keys = [
         f"key = key_of_step(tl.load(row + {_field('key')}).to(tl.int32), step)",
@@ -143,7 +143,7 @@ def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelS
 {rounding.SOURCE if variant.random else ""}
 
 @triton.jit
-def update({pointers}{element}, mask, {shared}):
+def update({pointers}{element}, lane, end, {shared}):
 {_indent(_update_lines(variant), 1)}
 
 
@@ -175,7 +175,7 @@ def adam_update(rows, owners, tickets, live, grad_norm, grad_scale, found_inf):
         clip = max_grad_norm.to({math}) / (scalar(grad_norm, zero).to({math}) + one / 1000000)
         clip = tl.where(clips, tl.where(clip > 1, one, clip), one)
         gain = tl.where(maximize, 0 - clip, clip)
-        scaled = grad_scale != 0
+        scaled = (grad_scale != 0).to(tl.int32)
         unscale = one / scalar(grad_scale, zero + 1).to({math})
         beta2 = beta2.to({math})
         eps = eps.to({math})
@@ -186,11 +186,11 @@ def adam_update(rows, owners, tickets, live, grad_norm, grad_scale, found_inf):
             lane = start + tl.arange(0, {geometry.block})
             index = first + lane
 {_indent(dense, 3)}
-            update({pointers}{element}, lane < vectors, {shared})
+            update({pointers}{element}, lane, vectors, {shared})
         for start in range(vectors, count, {geometry.strided_block}):
             lane = start + tl.arange(0, {geometry.strided_block})
 {_indent(strided, 3)}
-            update({pointers}{element}, lane < count, {shared})
+            update({pointers}{element}, lane, count, {shared})
 
         # Every program of a tensor reads its step count, so the last to finish advances it.
 {_indent(_ticket_lines("tickets + owner", geometry, relaxed), 2)}
@@ -207,10 +207,10 @@ def _update_lines(variant: Variant) -> list[str]:
     math = _math_type(variant.param)
     dtypes = _operand_dtypes(variant)
 
-    def load(name: str, mask: str = "mask") -> str:
+    def load(name: str, mask: str = "lane < end") -> str:
         return _convert(f"tl.load({name}_at, mask={mask})", dtypes[name], math)
 
-    def store(name: str, value: str, noise: str | None, mask: str = "mask") -> str:
+    def store(name: str, value: str, noise: str | None, mask: str = "lane < end") -> str:
         if noise is None:
             rounded = _convert(value, dtypes[name], TYPES[dtypes[name]])
         else:
@@ -221,25 +221,25 @@ def _update_lines(variant: Variant) -> list[str]:
     m_noise, v_noise = ("m_noise", "v_noise") if variant.dither_moments else (None, None)
     lines = [f"{short} = {load(name)}" for short, name in zip("pgmv", dtypes, strict=False)]
     if variant.amsgrad:
-        lines += [f"peak = {load('max_exp_avg_sq', 'mask & has_maximum')}"]
+        lines += ["peaks = lane < end * has_maximum", f"peak = {load('max_exp_avg_sq', 'peaks')}"]
     if variant.rounding == "kahan":
         lines += [f"p = p + {load('compensation')}"]
     lines += [
         "g = g * unscale",
-        store("grad", "g", None, "mask & scaled"),
+        store("grad", "g", None, "lane < end * scaled"),
         "g = tl.where(l2 == 0, g * gain, g * gain + l2 * p)",
         "m = tl.where(rate1 < 0.5, m, g) + tl.where(rate1 < 0.5, rate1, rate1 - 1) * (g - m)",
         "v = beta2 * v + rate2 * g * g",
     ]
     if variant.amsgrad:
-        lines += ["peak = tl.where(has_maximum & ((peak > v) | (peak != peak)), peak, v)"]
+        lines += ["peak = tl.where(peaks & ((peak > v) | (peak != peak)), peak, v)"]
     second = "peak" if variant.amsgrad else "v"
     lines += [f"p = p * keep - step_size * (m / (tl.sqrt({second}) * root2 + eps))"]
     if variant.random:
         lines += ["p_noise, m_noise, v_noise = draw(key, element)"]
     lines += [store("exp_avg", "m", m_noise), store("exp_avg_sq", "v", v_noise)]
     if variant.amsgrad:
-        lines += [store("max_exp_avg_sq", "peak", v_noise, "mask & has_maximum")]
+        lines += [store("max_exp_avg_sq", "peak", v_noise, "peaks")]
     lines += [store("param", "p", "p_noise" if variant.rounding == "stochastic" else None)]
     if variant.rounding == "kahan":
         lines += [

@@ -40,10 +40,6 @@ class Adam(internals.OptimizerBase):
             by default the parameter's own.
         seed: Of the random bits for rounding. Replicas must have the same one.
 
-    Attributes:
-        grad_norm: The norm that the last step measured, before clipping, as a tensor with no
-            dimensions. None without `max_grad_norm`.
-
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = Adam([weight], lr=0.25, betas=(torch.tensor([[[0.9]]]), 0.999))
     >>> weight.sum().backward()
@@ -90,7 +86,6 @@ class Adam(internals.OptimizerBase):
             "seed": seed,
         }
         options.check_group(defaults, "the defaults of every parameter group")
-        self.grad_norm: Tensor | None = None
         self._stepper = Stepper()
         self._shared: list[shared_values.SharedValue] = []
         super().__init__(params, defaults)  # type: ignore[arg-type]
@@ -100,8 +95,12 @@ class Adam(internals.OptimizerBase):
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         super().__setstate__(pickled)
-        vars(self).setdefault("grad_norm", None)
         vars(self).setdefault("_stepper", Stepper())
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The gradients' norm at the last step, before clipping. None without `max_grad_norm`."""
+        return self._stepper.grad_norm
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, unless one of its options is invalid."""
@@ -125,7 +124,6 @@ class Adam(internals.OptimizerBase):
         Args:
             closure: Computes the gradients, and returns the loss that `step` then returns.
         """
-        self._tell_schedulers()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -172,12 +170,12 @@ class Adam(internals.OptimizerBase):
 
     def _eager_step(self) -> None:
         groups, stepper = self.param_groups, self._stepper
+        self._tell_schedulers()
         self._follow_shared_values()
         recorded = self._differentiable()
         if not any(recorded):
             operands = gather(groups, self.state, self._scaling())
             if operands is not None and stepper.repeat(operands):
-                self.grad_norm = stepper.grad_norm
                 return
 
         # New state joins the optimizer only once the step has succeeded.
@@ -185,10 +183,9 @@ class Adam(internals.OptimizerBase):
         operands = gather(groups, completed, self._scaling())
         assert operands is not None
         if any(recorded):
-            self.grad_norm = autograd_route.step(operands, recorded)
+            stepper.grad_norm = autograd_route.step(operands, recorded)
         else:
             stepper.start(operands)
-            self.grad_norm = stepper.grad_norm
         self._adopt(completed)
         if capture.in_progress():
             stepper.captured.append((operands.written, operands.hyperparameters))
@@ -199,7 +196,7 @@ class Adam(internals.OptimizerBase):
             for value in self._shared:
                 value.follow_by_value()
             operands: Operands = gather_traceably(self.param_groups, self.state, self._scaling())
-            self.grad_norm = stateless.traced_step(operands)
+            self._stepper.grad_norm = stateless.traced_step(operands)
 
     def _is_traceable(self) -> bool:
         return (

@@ -145,10 +145,15 @@ class Loading:
         return loaded
 
     def _state(self, param: Tensor, key: object, group: Group, old: State, saved: State) -> State:
+        for name in ("step", "exp_avg", "exp_avg_sq"):
+            if saved and name not in saved:
+                raise ValueError(f"the loaded state of parameter {key} has no {name}")
         state = {}
         for name, value in saved.items():
             if name == "step":
-                value = torch.as_tensor(value).reshape(())
+                if (value := torch.as_tensor(value)).numel() != 1:
+                    raise ValueError(f"loaded step of parameter {key} is {value}, not one number")
+                value = value.reshape(())
                 like, dtype = value, torch.float32
             elif name in (*_MOMENTS, "compensation"):
                 like, dtype = param, _dtype(param, name, group)

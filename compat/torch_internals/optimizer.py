@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from truefold.compat.versions import torch_at_least
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
 # Whether torch.compile can trace a step that is one mutating custom operation.
-STEP_IS_TRACEABLE = torch_at_least("2.8")
+STEP_IS_TRACEABLE = torch_at_least("2.11")
 # Whether `fused_adam` works, on the CPU and on CUDA.
 HAS_FUSED_ADAM = torch_at_least("2.4")
 
@@ -38,7 +38,9 @@ class OptimizerBase(torch.optim.Optimizer):
 
     def _init_group(self) -> None:
         # torch.compile runs a method of this name while it traces, and leaves it out of the graph.
+        # It drops what a traced step assigns to the optimizer, so the schedulers are told here.
         self._create_state()
+        self._tell_schedulers()
 
     def _create_state_outside_graph(self) -> None:
         """`_create_state`, such that the first step and the later ones trace to one graph."""
@@ -59,18 +61,16 @@ def keep_unwrapped(step: _Step) -> _Step:
     return step
 
 
-def _never() -> bool:
-    return False
-
-
-is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", _never)
+is_compiling: Callable[[], bool] = (
+    torch.compiler.is_compiling if torch_at_least("2.3") else torch._utils.is_compiling
+)
 
 
 def untraced(function: _Step) -> _Step:
     """`function`, which torch.compile calls as it is, between two graphs."""
-    if hasattr(torch, "_disable_dynamo"):
-        return torch._disable_dynamo(function)  # type: ignore[return-value]
-    return function
+    if torch_at_least("2.1"):
+        return cast(_Step, torch._disable_dynamo(function))
+    return cast(_Step, lambda *args: torch._dynamo.disable(function)(*args))
 
 
 def define_mutating_op(name: str, schema: str, function: Callable[..., None]) -> Any:
