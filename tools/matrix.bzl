@@ -29,9 +29,12 @@ BASES = {
     "torch2_13": {
         "install": _TEST_TOOLS + [
             "torch==2.13.0",
+            "accelerate",
+            "lightning",
             "matplotlib",
             "mypy",
             "numpy",
+            "peft",
             "ruff",
             "transformers",
             "z3-solver",
