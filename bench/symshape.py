@@ -2,8 +2,8 @@
 
     python -m bench.symshape
 
-Both libraries must give Python's answers before anything is timed. Each figure is a median of the
-process's CPU time, with the garbage collector on.
+A run counts only if the library gave Python's answers. Each figure is a median of wall
+time, with the garbage collector on, so run it on a quiet machine.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ import gc
 import itertools
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,9 +76,9 @@ class Torch:
 
 
 def seconds(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    start = time.process_time()
+    start = time.perf_counter()
     result = function(*args)
-    return time.process_time() - start, result
+    return time.perf_counter() - start, result
 
 
 def measure(library: type[Ours | Torch], workload: Workload) -> dict[str, float]:
@@ -107,7 +109,7 @@ def measure(library: type[Ours | Torch], workload: Workload) -> dict[str, float]
 
 def import_seconds(statement: str) -> float:
     """In a new process, so that nothing it needs is loaded already."""
-    code = f"import time; t = time.process_time(); {statement}; print(time.process_time() - t)"
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     runs = [subprocess.check_output([sys.executable, "-c", code], env=env) for _ in range(4)]
@@ -156,8 +158,14 @@ def growth() -> None:
         print(f"{name:32} {figures}   12x {verdict}", flush=True)
 
 
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
 def main(_: Sequence[str]) -> None:
-    print(f"Python {platform.python_version()}, torch {torch.__version__}, {platform.machine()}")
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, {processor()}")
     # Otherwise one full collection of torch's own objects lands in whichever run it happens to.
     gc.freeze()
     compare()

@@ -163,6 +163,11 @@ class _Writer:
         operation = OPERATIONS[node.op]
         precedence = operation.precedence
         self.may_raise = self.may_raise or not _is_total(node)
+        if node.op in ("min", "max") and len(node.args) == 2:
+            # Much faster than a call. As in Python's own, the first wins a tie or a NaN.
+            self.shared.update(node.args)
+            a, b = map(self.write, node.args)
+            return f"({b} if {b}{'<' if node.op == 'min' else '>'}{a} else {a})", CALL
         if precedence in (CALL, POWER):
             operands = ",".join([self.write(arg) for arg in node.args])
             return f"{self._name(operation.function)}({operands})", CALL
@@ -188,10 +193,14 @@ class _Writer:
         if symbols:
             # A sum is an int only if its parts are. Others go round again, converted or refused.
             names = [f"v{index}" for index in range(len(symbols))]
-            total = "+".join(names) if len(names) <= _OPERANDS_PER_STATEMENT else "sum(get(values))"
-            load = f"{','.join(names)}=get(values)"
+            keys = [symbol.name for symbol in symbols]
+            if len(names) <= _OPERANDS_PER_STATEMENT:
+                self.names.update({"k" + name: key for name, key in zip(names, keys, strict=True)})
+                load, total = ";".join([f"{x}=values[k{x}]" for x in names]), "+".join(names)
+            else:
+                self.names["get"] = operator.itemgetter(*keys)
+                load, total = f"{','.join(names)}=loaded=get(values)", "sum(loaded)"
             body = [load, f"if type({total})is not int:return again(values)", *body]
-            self.names["get"] = operator.itemgetter(*[symbol.name for symbol in symbols])
         if handlers:
             body = ["try:", *[" " + line for line in body], *handlers]
         namespace = self.names

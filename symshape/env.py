@@ -226,8 +226,7 @@ class ShapeEnv:
         """`holds` as a plain function, for the symbols and guards that there are now."""
         trace = self._trace
         if trace.check is None:
-            guards = [guard.expr for guard in trace.guards]
-            trace.check = codegen.compile_check(list(trace.symbols.values()), guards)
+            trace.check = codegen.compile_check(list(trace.symbols.values()), trace.checks)
         return trace.check
 
     def explain(self, values: Values) -> str | None:

@@ -59,6 +59,7 @@ class Trace:
     Attributes:
         env: The `ShapeEnv` itself.
         hints: The hinted symbols' values, and those of the expressions computed from them.
+        checks: For each guard, the condition that `holds` tests in its place.
         nodes: The one `SymNode` of each expression.
         results: The wrappers' cache of operations. It is emptied when something is learned.
         check: The compiled guards, until there is another guard or symbol.
@@ -71,6 +72,7 @@ class Trace:
         self.symbols: dict[str, Symbol] = {}
         self.hints: dict[Expr, Any] = {}
         self.guards: list[Guard] = []
+        self.checks: list[Expr] = []
         self.nodes: dict[Expr, Any] = {}
         self.results: dict[object, Any] = {}
         self.check: Callable[[Any], bool] | None = None
@@ -141,6 +143,7 @@ class Trace:
         return value
 
     def add(self, guard: Guard) -> None:
+        self.checks.append(logic.cheapest_form(self.facts, guard.expr))
         self.guards.append(guard)
         self.check = None
         self.results.clear()

@@ -16,6 +16,8 @@ from truefold.symshape.operations import OPERATIONS
 
 COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
 
+_SMALL = 2**64
+
 MAX_FLATTENED = 32
 """Nested `and`, `or`, `min` and `max` merge up to this many operands, which bounds each step."""
 
@@ -112,6 +114,28 @@ def negate(facts: Facts, condition: Expr) -> Expr:
         opposite, step = ("ge", 1) if op == "le" else ("le", -1)
         return pool.atom(opposite, bool, (args[0], pool.integer(args[1].value + step)))
     return pool.atom("not", bool, (condition,))
+
+
+def cheapest_form(facts: Facts, condition: Expr) -> Expr:
+    """A bound that says the same as `condition` where the facts hold, if there is one.
+
+    For a positive `n`, `(n + 3) // 4 != 1` is `n >= 5`, which merges with the check of its range.
+    """
+    if not is_relation(condition):
+        return condition
+    op, base, bound = condition.op, condition.args[0], condition.args[1].value
+    top, by = (base.args[0], base.args[1].value or 0) if base.op == "floordiv" else (base, 1)
+    polynomial = all(atom.op == "symbol" for atom in top.args) and top.op in ("symbol", "sum")
+    if not polynomial or not 0 < by < _SMALL or not -_SMALL < bound < _SMALL:
+        return condition
+    if op == "ne":
+        low, high = facts.bounds(base)
+        if bound not in (low, high):
+            return condition
+        op, bound = ("ge", bound + 1) if bound == low else ("le", bound - 1)
+    elif op == "eq" or by == 1:
+        return condition
+    return compare(facts, op, top, facts.pool.integer(bound * by + (by - 1 if op == "le" else 0)))
 
 
 def connect(facts: Facts, op: str, conditions: Iterable[Expr]) -> Expr:
