@@ -88,7 +88,7 @@ class Adam(internals.OptimizerBase):
         options.check_group(defaults, "the defaults of every parameter group")
         self._stepper = Stepper()
         self._shared: list[shared_values.SharedValue] = []
-        super().__init__(params, defaults)  # type: ignore[arg-type]
+        super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shared": self._shared}

@@ -1,4 +1,4 @@
-"""The kernels as they are written for Triton 2.0.0. tools/old_triton.py reruns this on its output."""
+"""The kernels as written for Triton 2.0.0. tools/old_triton.py reruns this on its binaries."""
 
 import pytest
 import torch
