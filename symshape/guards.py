@@ -84,12 +84,13 @@ class Trace:
         except KeyError:
             return None
 
-    def decide(self, condition: Expr, unhinted: bool | None = None) -> bool:
+    def decide(self, condition: Expr, unhinted: bool | None = None, message: str = "") -> bool:
         """The outcome of a branch on `condition`.
 
         Args:
             condition: A bool expression.
             unhinted: The outcome to guard on if neither facts nor hints give one.
+            message: What to say when a guard that `condition` is true fails.
         """
         facts = self.facts
         condition = rewriting.simplify(facts, condition)
@@ -105,7 +106,7 @@ class Trace:
             outcome = unhinted
         taken = condition if outcome else logic.negate(facts, condition)
         if not prover.proves(facts, taken):
-            self.add(Guard(taken, *_users_line()))
+            self.add(Guard(taken, *_users_line(), message if outcome else ""))
         return outcome
 
     def known(self, condition: Expr) -> bool | None:
@@ -117,12 +118,9 @@ class Trace:
         return False if prover.proves(facts, logic.negate(facts, condition)) else None
 
     def require(self, condition: Expr, message: str) -> None:
-        simplified = rewriting.simplify(self.facts, condition)
-        outcome = self.known(simplified)
-        if outcome is False or self.hint(simplified) is False:
+        # A failure at the hints is guarded too, since the caller may catch it and go another way.
+        if not self.decide(condition, unhinted=True, message=message):
             raise GuardError(Guard(condition, *_users_line(), message).describe_failure(self.hints))
-        if outcome is None:
-            self.add(Guard(simplified, *_users_line(), message))
 
     def specialize(self, expr: Expr) -> Any:
         """The value of the number `expr`, guarded to stay so."""

@@ -17,7 +17,7 @@ from truefold.symshape.operations import (
     SUM,
 )
 
-MAX_LENGTH = 10_000
+MAX_LENGTH = 2000
 """Longer text is cut short. Shared parts can make it exponential in the number of operations."""
 
 _Text = tuple[str, int]

@@ -104,8 +104,6 @@ class ExportedSizes:
         op, operands = symbolic_export.take_apart(expr)
         if op == "const":
             return operands[0]
-        if op == "ratio":
-            raise NotImplementedError(f"torch's size expression has the exact fraction {expr}")
         if expr not in self._converted:
             if op == "symbol":
                 (name,) = operands

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -229,6 +230,11 @@ def binary_operator(name: str, reflected: bool = False) -> Callable[[Symbolic, o
         elif isinstance(other, (int, float)):
             second = to_node(node, other)
             key = (tag, node, second)
+        elif isinstance(other, numbers.Integral):
+            return method(self, int(other))
+        elif name in ("eq", "ne") and (isinstance(other, numbers.Number) or hasattr(other, "node")):
+            # Python would fall back on identity, and call the two unequal whatever their values.
+            raise TypeError(f"cannot compare {self} with a {type(other)}")
         else:
             return NotImplemented
         result = trace.results.get(key)

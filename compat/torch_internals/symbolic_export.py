@@ -51,12 +51,30 @@ _CLASSES_OF = {
 _OPERATION_OF = {name: op for op, names in _CLASSES_OF.items() for name in names.split()}
 
 _OPERATION_IN_TEXT: dict[object, str] = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow",
-    ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.USub: "neg", ast.Not: "not",
-    ast.And: "and", ast.BitAnd: "and", ast.Or: "or", ast.BitOr: "or", ast.BitXor: "xor",
-    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.Pow: "pow",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.USub: "neg",
+    ast.Not: "not",
+    ast.And: "and",
+    ast.BitAnd: "and",
+    ast.Or: "or",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
     **{name: name for name in ("abs", "ceil", "floor", "max", "min", "round")},
-    "trunc": "int", "sym_float": "float", "_sym_sqrt": "sqrt",
+    "trunc": "int",
+    "sym_float": "float",
+    "_sym_sqrt": "sqrt",
 }
 
 
@@ -76,8 +94,7 @@ def expression_of(value: Any) -> Any:
 def take_apart(expr: Any) -> tuple[str, tuple[Any, ...]]:
     """The outermost operation of `expr` and its operands.
 
-    Besides the operations above, there are `("const", (number,))`, `("symbol", (name,))` and
-    `("ratio", (numerator, denominator))`.
+    Besides the operations above, there are `("const", (number,))` and `("symbol", (name,))`.
     """
     if isinstance(expr, _Parsed):
         return expr.op, expr.operands
@@ -92,8 +109,8 @@ def take_apart(expr: Any) -> tuple[str, tuple[Any, ...]]:
         return "const", (bool(expr),)
     if getattr(expr, "is_Integer", False):
         return "const", (int(expr),)
-    if getattr(expr, "is_Rational", False):
-        return "ratio", (expr.p, expr.q)
+    if getattr(expr, "is_Rational", False) or (name == "Pow" and not expr.exp.is_nonnegative):
+        raise NotImplementedError(f"{expr} is an exact fraction, which Python's numbers are not")
     if getattr(expr, "is_Float", False):
         return "const", (float(expr),)
     if name == "Piecewise" and len(expr.args) == 2 and bool(expr.args[1][1] == True):  # noqa: E712

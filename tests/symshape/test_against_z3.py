@@ -260,6 +260,50 @@ def test_range_rule_for_squares_and_for_scaling():
             )
 
 
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [("bitand", operator.and_), ("bitor", operator.or_), ("bitxor", operator.xor)],
+)
+def test_bitwise_range_rule(op, function):
+    x, y = z3.BitVecs("x y", 64)
+    for a, b in itertools.product([(-5, 2), (0, 5), (2, 12), (0, math.inf)], repeat=2):
+        result = within(function(x, y), *intervals.INTEGER_RULES[op](a, b))
+        assert prove(result, within(x, *a), within(y, *b))
+
+
+def test_masks_become_division():
+    x, bits = symshape.ShapeEnv().symbol("x", min=None), z3.BitVec("x", 64)
+    assert [str(x & 7), str(x & -8), str(x & 6)] == ["x % 8", "8*(x // 8)", "x & 6"]
+    # On bit-vectors, z3's % takes the divisor's sign, as Python's does.
+    assert prove(z3.And(bits & 7 == bits % 8, bits & -8 == bits - bits % 8))
+
+
+def test_power_range_rule():
+    x, y = z3.Ints("x y")
+    for a, b in itertools.product(INTERVALS, [(-1, 0), (0, 3), (2, 2), (1, math.inf)]):
+        # z3 has no theory of exponents, so they go one at a time.
+        powers = (
+            z3.Implies(
+                y == k, within(math.prod([x] * k, start=constant(1)), *intervals.power(a, b))
+            )
+            for k in range(5)
+        )
+        assert prove(z3.And(*powers), within(x, *a), within(y, *b))
+
+
+@pytest.mark.parametrize("op", ["add", "sub", "mul", "truediv"])
+def test_float_range_rule(op):
+    # Half precision keeps this quick, and every end here, and every corner, is exact in it.
+    x, y = z3.FPs("x y", z3.Float16())
+    result = getattr(operator, op)(x, y)
+    ranges = [(-4.0, -0.5), (-1.0, 2.0), (0.0, math.inf), (0.25, math.inf)]
+    for a, b in itertools.product(ranges, repeat=2):
+        low, high = intervals.inexact(op, [a, b])
+        if (low, high) != intervals.EVERYTHING:
+            premises = (x >= a[0], x <= a[1], y >= b[0], y <= b[1])
+            assert prove(z3.And(result >= low, result <= high), *premises), (a, b)
+
+
 def test_remainders_combine():
     x = z3.Int("x")
     for m, n, value in itertools.product((1, 4, 6), (2, 9, 10), (-7, 5)):

@@ -117,7 +117,8 @@ def test_requirements(env):
         env.require(u < 2)
     with pytest.raises(TypeError, match="expected a condition"):
         env.require(u)
-    assert len(env.guards) == 1
+    # The failure that was caught is a branch: where n > 5, the code would have gone on.
+    assert texts(env) == ["u >= 4", "n <= 5"]
 
 
 def test_a_failure_names_the_guard_the_values_and_the_line(env):
@@ -322,7 +323,7 @@ def test_shared_parts_are_never_written_out(env):
     for _ in range(40):
         x, expected = x % 7 + x // 3 + 11, expected % 7 + expected // 3 + 11
     assert x == expected and env.holds({"x": 5})
-    assert len(str(x)) < 11_000 and len(json.dumps(env.to_json())) < 40_000
+    assert len(str(x)) < 2100 and len(json.dumps(env.to_json())) < 40_000
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import importlib
 import math
 import operator
 import threading
+from fractions import Fraction
 
 import pytest
 
@@ -127,6 +128,8 @@ def test_what_python_refuses_is_refused(n):
         symshape.sym_max(n, "3")
     with pytest.raises(TypeError, match="n / 2 is a float"):
         symshape.guard_int(n / 2)
+    with pytest.raises(TypeError, match="cannot compare n with"):
+        _ = n == Fraction(7)
     assert (n == "7") is False
 
 

@@ -131,15 +131,14 @@ def test_shape_rules_agree_with_torch_wherever_their_guards_hold(case):
         assert by_rule(inputs) == expected, inputs
         assert (result is None) == (expected is None), inputs
         refused += result is None
-        if result is None:
-            continue
-        accepted += 1
+        accepted += result is not None
         moved = (
             {k: v + rng.choice((0, 0, 0, 1, -1)) for k, v in env.hints.items()} for _ in "1234"
         )
         for values in filter(env.holds, (env.hints, *moved)):
             elsewhere += values != env.hints
-            *there, output = (symshape.compile_expressions(x)(values) for x in (*symbolic, result))
+            there = [symshape.compile_expressions(x)(values) for x in symbolic]
+            output = result and symshape.compile_expressions(result)(values)
             assert output == by_torch(there), (there, values)
     assert accepted > 5 and refused > 5 and elsewhere > 2
 
