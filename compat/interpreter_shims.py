@@ -52,7 +52,12 @@ class Libdevice:
 def patches() -> list[Patch]:
     """Every change, for the interpreter of any Triton from 3.2 on."""
     builder = engine.interpreter_builder
-    cast, masked_load = builder.cast_impl, builder.create_masked_load
+    cast, masked_load, binary = builder.cast_impl, builder.create_masked_load, builder.binary_op
+
+    def typed_binary(*args: Any) -> Any:
+        # A comparison keeps its operands' type, so a scalar one cannot be spread into a mask.
+        result = binary(*args)
+        return engine.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def rounding_cast(source: Any, target: Any) -> Any:
         pair = (source.dtype.scalar, target.scalar)
@@ -73,6 +78,7 @@ def patches() -> list[Patch]:
         return masked_load(pointers, mask, other, *rest)
 
     return [
+        (builder, "binary_op", typed_binary),
         (builder, "cast_impl", rounding_cast),
         (builder, "create_masked_load", poisoned_load),
         (builder, "create_maxnumf", lambda a, b: builder.binary_op(a, b, np.fmax)),

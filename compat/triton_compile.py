@@ -131,7 +131,8 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
     compiled = triton.compile(
         front.ASTSource(kernel, signature, attrs=hints),
         target=front.GPUTarget("cuda", capability, 32),
-        options={"num_warps": source.num_warps, "num_stages": 1},
+        # By default libdevice flushes subnormal numbers to zero, which torch does not.
+        options={"num_warps": source.num_warps, "num_stages": 1, "enable_reflect_ftz": False},
     )
     if getattr(compiled.metadata, "global_scratch_size", 0):
         raise ValueError("the kernel needs Triton's global scratch, which we do not pass")

@@ -21,6 +21,8 @@ import traceback
 from typing import IO, Any, cast
 
 _IDLE_SECONDS = 60
+# Triton 2.0.0 can loop for ever in a layout pass. No sound compile takes a tenth of this.
+_DEADLINE_SECONDS = 300
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; from truefold.compat import worker; worker.serve()"
 )
@@ -80,6 +82,8 @@ class _Child:
                 os.truncate(self._log, 0)
             pickle.dump(request, self._requests)
             self._requests.flush()
+            if not _is_readable(self._replies, _DEADLINE_SECONDS):
+                raise WorkerError(f"it had not finished after {_DEADLINE_SECONDS} seconds")
             reply: tuple[bool, Any] = pickle.load(self._replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self._process.wait()
@@ -111,7 +115,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever Triton prints must not land among the replies.
     requests = sys.stdin.buffer
-    while os.name != "posix" or select.select([requests], [], [], _IDLE_SECONDS)[0]:
+    while _is_readable(requests, _IDLE_SECONDS):
         try:
             module, function, args = pickle.load(requests)
         except EOFError:
@@ -124,6 +128,14 @@ def serve() -> None:
         replies.flush()
     _remove(os.environ["TRITON_CACHE_DIR"])
     os._exit(0)  # A clean exit could only add a crash in Triton's destructors.
+
+
+def _is_readable(pipe: IO[bytes], seconds: float) -> bool:
+    if not hasattr(select, "poll"):
+        return True
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
 
 
 def _describe(error: BaseException) -> str:

@@ -153,3 +153,10 @@ def test_a_worker_that_left_for_idleness_is_replaced():
     worker.call("builtins", "exec", "import truefold.compat.worker as w; w._IDLE_SECONDS = 0")
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
     assert worker.call("os", "getpid") not in (first, os.getpid())
+
+
+def test_a_compile_that_never_ends_is_an_error(monkeypatch):
+    worker.call("os", "getpid")
+    monkeypatch.setattr(worker, "_DEADLINE_SECONDS", 0.2)
+    with pytest.raises(worker.WorkerError, match="had not finished"):
+        worker.call("time", "sleep", 60)

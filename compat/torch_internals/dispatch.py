@@ -1,0 +1,77 @@
+"""What stands between a call and its kernel in torch, and the quickest way to allocate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_transforms_active = _C._are_functorch_transforms_active
+_dispatch_modes = _C._len_torch_dispatch_stack
+_jit_tracing = _C._get_tracing_state
+
+
+def _never() -> bool:
+    return False
+
+
+_compiler = getattr(torch, "compiler", None)
+# True while Dynamo traces the caller. An older Dynamo breaks its graph at our calls instead.
+is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _never)
+is_exporting: Callable[[], bool] = getattr(_compiler, "is_exporting", _never)
+is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+def is_intercepted() -> bool:
+    """Whether something needs to see torch's operations, and would miss a kernel of ours."""
+    return bool(
+        _transforms_active()
+        or _dispatch_modes()
+        or _jit_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def interception() -> str:
+    """What `is_intercepted` found."""
+    if _transforms_active():
+        return "a torch.func transform"
+    if _dispatch_modes():
+        return "a dispatch mode"
+    return "torch.jit.trace" if _jit_tracing() else "forward-mode differentiation"
+
+
+def is_innermost_vmap_over(tensor: torch.Tensor) -> bool:
+    """Whether the innermost transform is a vmap, and batches `tensor`."""
+    functorch = _C._functorch
+    layer = functorch.peek_interpreter_stack()
+    return bool(
+        layer is not None
+        and functorch.is_batchedtensor(tensor)
+        and functorch.maybe_get_level(tensor) == layer.level()
+    )
+
+
+def is_autocast_on(device_type: str) -> bool:
+    return bool(_C.is_autocast_enabled() if device_type == "cuda" else _C.is_autocast_cpu_enabled())
+
+
+def allocator(
+    sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """A function that allocates such a tensor. On a lone GPU it goes around the dispatcher."""
+    guards = getattr(getattr(_C, "_dynamo", None), "guards", None)
+    direct = getattr(guards, "_empty_strided_cuda", None)
+    if direct and device.type == "cuda" and torch.cuda.device_count() == 1:
+        return functools.partial(direct, tuple(sizes), tuple(strides), dtype)
+    return functools.partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
+
+
+def softmax_backward(grad: torch.Tensor, result: torch.Tensor, dim: int, log: bool) -> torch.Tensor:
+    """torch's own fused gradient of softmax, or of log_softmax."""
+    backward = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    return backward(grad, result, dim, result.dtype)

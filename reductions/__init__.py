@@ -1,0 +1,62 @@
+"""torch's reductions as generated Triton kernels: the same answers, at memory speed.
+
+On an NVIDIA GPU each call runs our kernels. Anywhere else it runs torch's own operations, and
+`explain` says which and why.
+
+>>> import torch
+>>> from truefold import reductions
+>>> reductions.argmax(torch.tensor([[1, 5, 5, 0]]), dim=-1)
+tensor([1])
+"""
+
+from truefold.reductions.inspection import Explanation, explain, precompile
+from truefold.reductions.operations import (
+    all,
+    amax,
+    amin,
+    aminmax,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    prod,
+    softmax,
+    std,
+    std_mean,
+    sum,
+    var,
+    var_mean,
+    vector_norm,
+)
+
+__all__ = [
+    "Explanation",
+    "all",
+    "amax",
+    "amin",
+    "aminmax",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "explain",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "precompile",
+    "prod",
+    "softmax",
+    "std",
+    "std_mean",
+    "sum",
+    "var",
+    "var_mean",
+    "vector_norm",
+]

@@ -1,0 +1,94 @@
+"""Which tensors a kernel may take, and the reason when it may not."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from truefold.compat import routes
+from truefold.compat.torch_internals import dispatch
+from truefold.reductions.computation import Computation
+from truefold.reductions.expression import COMPUTE_TYPES
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# The threads in which a call is to be described and not run.
+inspecting: set[int] = set()
+
+
+class NoKernel(Exception):
+    """This call is left to torch, for the reason given. That includes calls that torch rejects."""
+
+
+class Described(BaseException):
+    """Ends an inspected call with what it would have run, or with why it would have run torch."""
+
+    def __init__(
+        self, computations: Sequence[Computation], device: torch.device | None, reason: str = ""
+    ) -> None:
+        self.computations, self.device, self.reason = computations, device, reason
+
+
+@contextlib.contextmanager
+def inspection() -> Iterator[None]:
+    inspecting.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        inspecting.discard(threading.get_ident())
+
+
+def is_inspected() -> bool:
+    return threading.get_ident() in inspecting
+
+
+def report(refusal: NoKernel) -> None:
+    """Called before torch takes over, so that an inspection learns why."""
+    if is_inspected():
+        raise Described((), None, str(refusal))
+
+
+def may_have_kernels(tensor: torch.Tensor) -> bool:
+    """A quick first test, which Dynamo can trace."""
+    return tensor.is_cuda or (tensor.is_cpu and routes.interpreting())
+
+
+def admit(tensors: Sequence[object]) -> torch.device:
+    """The device of `tensors`, if kernels can read them all.
+
+    Raises:
+        NoKernel: They cannot.
+    """
+    if dispatch.is_intercepted():
+        raise NoKernel(f"{dispatch.interception()} is active, and must see torch's operations")
+    devices = {_device(tensor) for tensor in tensors}
+    if len(devices) != 1:
+        raise NoKernel(f"the tensors are on {len(devices)} devices")
+    (device,) = devices
+    if not is_inspected() and (route := routes.choose(device)).name == "aten":
+        raise NoKernel(route.reason)
+    return device
+
+
+def _device(tensor: object) -> torch.device:
+    if not isinstance(tensor, torch.Tensor) or type(tensor) not in PLAIN:
+        raise NoKernel(f"a {type(tensor).__name__} is not a plain tensor")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise NoKernel("the tensor is sparse or nested")
+    if tensor.dtype not in COMPUTE_TYPES:
+        raise NoKernel(f"there is no kernel for {tensor.dtype}")
+    if tensor.numel() == 0:
+        raise NoKernel("the tensor is empty")
+    if tensor.is_neg() or not (tensor.is_meta or _has_memory(tensor)):
+        raise NoKernel("the tensor's values are not in memory as they stand")
+    return tensor.device
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.data_ptr() != 0
+    except RuntimeError:
+        return False

@@ -1,0 +1,149 @@
+"""An expression, and the sizes and strides that it runs over.
+
+Sizes may be ints or symbolic. From here to the plan, they are only added, multiplied, divided
+and compared, so a symbolic size records as guards exactly when the plan holds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from truefold.reductions.expression import COMPUTE_TYPES, Node, Number, cast, node
+
+ITEM_BYTES = {
+    dtype: 1 if dtype is torch.bool else info(dtype).bits // 8
+    for dtype in COMPUTE_TYPES
+    for info in [torch.finfo if dtype.is_floating_point else torch.iinfo]
+}
+
+# Short of 2**31, since a kernel counts up to the end of its last block.
+INT32_LIMIT = 2**31 - 2**24
+
+
+class TensorSpec(NamedTuple):
+    """All that a plan knows of a tensor. `aligned` says that its address is a multiple of 16."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
+        offset = tensor.storage_offset() * tensor.element_size()
+        address = offset if tensor.is_meta else tensor.data_ptr()
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, address % 16 == 0)
+
+    @classmethod
+    def contiguous(cls, sizes: Sequence[int], dtype: torch.dtype) -> TensorSpec:
+        return cls(tuple(sizes), contiguous_strides(sizes), dtype)
+
+
+@dataclass(frozen=True)
+class Access:
+    """A walk over a buffer: at each point, `offset` plus each axis's index times its stride.
+
+    Buffers are numbered inputs first, then outputs. With no buffer, the offset is the value.
+    """
+
+    buffer: int | None
+    strides: tuple[int, ...]
+    offset: int = 0
+
+
+@dataclass
+class Computation:
+    """Stores of expressions, at every point of a space with these `sizes`.
+
+    Folds run over the `reduced` axes, and the others make the rows. A `serial` axis is instead
+    walked one index at a time, for each element.
+    """
+
+    title: str
+    sizes: tuple[int, ...]
+    reduced: tuple[int, ...]
+    inputs: Sequence[TensorSpec]
+    serial: int | None = None
+    outputs: list[TensorSpec] = field(default_factory=list)
+    accesses: list[Access] = field(default_factory=list)
+    numbers: list[tuple[Number, torch.dtype]] = field(default_factory=list)
+    stores: list[tuple[int, Node]] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        """How many elements a row has."""
+        return math.prod(self.sizes[axis] for axis in self.reduced)
+
+    def spec(self, buffer: int) -> TensorSpec:
+        return [*self.inputs, *self.outputs][buffer]
+
+    def number(self, value: Number, dtype: torch.dtype) -> Node:
+        """A value passed at launch, so that another value needs no other kernel."""
+        dtype = COMPUTE_TYPES[dtype]
+        passed = torch.int32 if dtype is torch.bool else dtype
+        self.numbers.append((value, passed))
+        return cast(node("number", (), passed, len(self.numbers) - 1), dtype)
+
+    def load(
+        self,
+        buffer: int,
+        strides: Sequence[int],
+        offset: int = 0,
+        *,
+        only_if: Node | None = None,
+        plus: Node | None = None,
+    ) -> Node:
+        """An input's element, widened.
+
+        It is undefined, and memory is not read, where `only_if` is false. `plus` adds a computed
+        offset, which makes this a gather; it needs an `only_if` that keeps it in bounds.
+        """
+        dtype, access = self.inputs[buffer].dtype, self._access(buffer, strides, offset)
+        conditions = [each for each in (only_if, plus) if each is not None]
+        return node("load", conditions, COMPUTE_TYPES[dtype], (access, dtype))
+
+    def iota(self, strides: Sequence[int], offset: int = 0) -> Node:
+        """The sum of each axis's index times its stride."""
+        span = offset + sum((n - 1) * s for n, s in zip(self.sizes, strides, strict=True))
+        dtype = torch.int32 if span < INT32_LIMIT else torch.int64
+        return node("iota", (), dtype, self._access(None, strides, offset))
+
+    def strides_over(self, axes: Sequence[int]) -> tuple[int, ...]:
+        """The walk over a contiguous tensor whose dims are these `axes`."""
+        strides = dict(zip(axes, contiguous_strides([self.sizes[a] for a in axes]), strict=True))
+        return tuple(strides.get(axis, 0) for axis in range(len(self.sizes)))
+
+    def store(self, value: Node, spec: TensorSpec, strides: Sequence[int]) -> None:
+        """Adds an output, and writes `value` to it along `strides`."""
+        self.outputs.append(spec)
+        access = self._access(len(self.inputs) + len(self.outputs) - 1, strides, 0)
+        self.stores.append((access, cast(value, spec.dtype)))
+
+    def store_rows(self, value: Node, dtype: torch.dtype, keepdim: bool = False) -> None:
+        """Adds a contiguous output with one element for each row."""
+        kept = [a for a in range(len(self.sizes)) if a not in (*self.reduced, self.serial)]
+        sizes = [n if a in kept else 1 for a, n in enumerate(self.sizes) if keepdim or a in kept]
+        self.store(value, TensorSpec.contiguous(sizes, dtype), self.strides_over(kept))
+
+    def store_elements(self, value: Node, dtype: torch.dtype) -> None:
+        """Adds a contiguous output with one element for each point."""
+        spec = TensorSpec.contiguous(self.sizes, dtype)
+        self.store(value, spec, spec.strides)
+
+    def _access(self, buffer: int | None, strides: Sequence[int], offset: int) -> int:
+        access = Access(buffer, tuple(strides), offset)
+        # By text, since comparing symbolic strides would add a guard that nothing needs.
+        known = [repr(each) for each in self.accesses]
+        if repr(access) in known:
+            return known.index(repr(access))
+        self.accesses.append(access)
+        return len(known)
+
+
+def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))

@@ -1,0 +1,143 @@
+"""The way of a call to a built-in operation: to a remembered plan if it can, and else around."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truefold.compat.flags import features
+from truefold.compat.routes import interpreting
+from truefold.compat.torch_internals import dispatch as internals
+from truefold.compat.torch_internals.dispatch import (
+    is_any_autocast_on,
+    is_dynamo_tracing,
+    is_intercepted,
+)
+from truefold.reductions import admission, executor, gradients
+from truefold.reductions.admission import PLAIN, NoKernel, inspecting
+from truefold.reductions.catalog import Arguments, Call, Operation
+from truefold.reductions.computation import TensorSpec
+from truefold.reductions.executor import Runner, plans
+
+
+def run(
+    operation: Operation,
+    x: Tensor,
+    dim: Any = None,
+    keepdim: Any = False,
+    dtype: Any = None,
+    parameter: Any = None,
+) -> Any:
+    """`operation` on `x`. The first part is all that a plain call with a known plan pays for."""
+    if is_dynamo_tracing():
+        # Dynamo runs an import for real, so this registers the operators on first use.
+        from truefold.reductions import custom_ops
+
+        return custom_ops.traced(operation, x, Arguments(dim, keepdim, dtype, parameter))
+    if type(x) in PLAIN and not (inspecting or is_intercepted()):
+        if not (x.is_cuda or (x.is_cpu and interpreting())):
+            return operation.in_torch(x, Arguments(dim, keepdim, dtype, parameter))
+        try:
+            address = x.data_ptr()
+            runner, call = plans[_key(operation, x, address, dim, keepdim, dtype, parameter)]
+        except (KeyError, TypeError, RuntimeError):
+            pass
+        else:
+            if address and not is_any_autocast_on():
+                if x.requires_grad:
+                    return _differentiably(operation, call, runner, x)
+                return operation.pack(runner(address))
+    return _run_slowly(operation, x, Arguments(dim, keepdim, dtype, parameter))
+
+
+def planned(operation: Operation, x: Tensor, given: Arguments) -> tuple[Runner, Call]:
+    """The plan for this call, made if need be.
+
+    Raises:
+        NoKernel: The call is torch's to compute, or to reject.
+    """
+    device = admission.admit([x])
+    call = operation.resolve(x.shape, x.dtype, given)
+    key = _key(operation, x, x.data_ptr(), *given)
+    found: tuple[Runner, Call] | None = None if admission.is_inspected() else plans.get(key)
+    if found is None:
+        (runner,) = executor.prepare([operation.describe(TensorSpec.of(x), call)], device)
+        executor.remember(key, found := (runner, call))
+    return found
+
+
+def autocast_type(operation: Operation, x: Tensor, given: Arguments) -> torch.dtype | None:
+    """float32, if autocast makes torch compute this call in it. It is torch that is asked."""
+    dim = 0 if given.dim is not None else None
+    one = Arguments(dim, parameter=given.parameter and 0)
+    probe = operation.in_torch(x.new_ones(1), one)
+    return torch.float32 if isinstance(probe, Tensor) and probe.dtype is torch.float32 else None
+
+
+def _key(
+    operation: Operation,
+    x: Tensor,
+    address: int,
+    dim: Any,
+    keepdim: Any,
+    dtype: Any,
+    parameter: Any,
+) -> tuple[Any, ...]:
+    # With its types, since 1, 1.0 and True are one key, and torch accepts only one of them.
+    kind = type(dim)
+    if kind is list:
+        dim = tuple(dim)
+    return (
+        *(operation, dim, kind, keepdim, type(keepdim), dtype, parameter),
+        *(x.shape, x.stride(), x.dtype, address & 15, x.get_device(), x.is_neg()),
+        features().fingerprint,
+    )
+
+
+_autocast_types: dict[tuple[Operation, torch.dtype, str], torch.dtype | None] = {}
+
+
+def _run_slowly(operation: Operation, x: Tensor, given: Arguments) -> Any:
+    if isinstance(x, Tensor) and internals.is_innermost_vmap_over(x) and not inspecting:
+        from truefold.reductions import batching
+
+        return batching.run(operation, x, given)
+    try:
+        device = admission.admit([x])
+        effective = given
+        if given.dtype is None and x.element_size() == 2 and internals.is_autocast_on(device.type):
+            operation.resolve(x.shape, x.dtype, given)
+            key = (operation, x.dtype, device.type)
+            if key not in _autocast_types:
+                _autocast_types[key] = autocast_type(operation, x, given)
+            effective = given._replace(dtype=_autocast_types[key])
+        runner, call = planned(operation, x, effective)
+    except NoKernel as refusal:
+        admission.report(refusal)
+    else:
+        return _differentiably(operation, call, runner, x)
+    return operation.in_torch(x, given)
+
+
+def _differentiably(operation: Operation, call: Call, runner: Runner, x: Tensor) -> Any:
+    floats = operation.results[0] is None and call.dtype.is_floating_point
+    if floats and x.requires_grad and torch.is_grad_enabled():
+        return operation.pack(_Reduce.apply(x, operation, call, runner))
+    return operation.pack(runner(x.data_ptr()))
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, operation: Operation, call: Call, runner: Runner
+    ) -> tuple[Tensor, ...]:
+        results = runner(x.data_ptr())
+        ctx.set_materialize_grads(False)
+        gradients.save(ctx, operation, call, x, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients.backward(ctx, grads), None, None, None

@@ -1,0 +1,91 @@
+"""Runs plans, and remembers them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from truefold.compat import routes
+from truefold.compat.torch_internals.dispatch import allocator
+from truefold.reductions import admission, schedule
+from truefold.reductions.computation import Computation
+from truefold.reductions.plan import Plan, make_plan
+
+# From the inputs' addresses to the outputs.
+Runner = Callable[..., tuple[torch.Tensor, ...]]
+
+MAX_PLANS = 4096
+
+# Keyed by all that a plan depends on. When it is full, the oldest plan goes.
+plans: dict[Hashable, Any] = {}
+_plans_lock = threading.Lock()
+
+
+def remember(key: Hashable, plan: Any) -> None:
+    with _plans_lock:
+        if len(plans) >= MAX_PLANS:
+            del plans[next(iter(plans))]
+        plans[key] = plan
+
+
+def forget() -> None:
+    with _plans_lock:
+        plans.clear()
+
+
+schedule.listeners.append(forget)
+
+
+def plan_for(computation: Computation, device: torch.device) -> Plan:
+    if device.type != "cuda":
+        return make_plan(computation)
+    return make_plan(computation, torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def prepare(computations: Sequence[Computation], device: torch.device) -> list[Runner]:
+    """A runner for each computation, with its kernels compiled and loaded."""
+    if admission.is_inspected():
+        raise admission.Described(computations, device)
+    return [_runner(plan_for(each, device), len(each.inputs), device) for each in computations]
+
+
+def _runner(plan: Plan, inputs: int, device: torch.device) -> Runner:
+    allocators = [allocator(out.sizes, out.strides, out.dtype, device) for out in plan.outputs]
+    count = len(allocators)
+    if plan.scratch_bytes:
+        allocators.append(allocator((plan.scratch_bytes,), (1,), torch.uint8, device))
+    steps = [
+        (routes.load(each.source, device).bind(each.grid, *each.numbers), each.pointers)
+        for each in plan.launches
+    ]
+
+    def run(*addresses: int) -> tuple[torch.Tensor, ...]:
+        tensors = [allocate() for allocate in allocators]
+        buffers = [*addresses, *map(torch.Tensor.data_ptr, tensors)]
+        for launch, pointers in steps:
+            launch(*[buffers[buffer] + offset for buffer, offset in pointers])
+        # The scratch is freed here, in the order of the stream that uses it.
+        return tuple(tensors[:count])
+
+    launch, pointers = steps[0]
+    direct = tuple((buffer, 0) for buffer in range(inputs + count))
+    if len(steps) > 1 or pointers != direct or count > 2:
+        return run
+
+    # On a small tensor the loops above cost a tenth of the call, and most plans need none.
+    first, last = allocators[0], allocators[-1]
+
+    def run_one(*addresses: int) -> tuple[torch.Tensor, ...]:
+        out = first()
+        launch(*addresses, out.data_ptr())
+        return (out,)
+
+    def run_two(*addresses: int) -> tuple[torch.Tensor, ...]:
+        a, b = first(), last()
+        launch(*addresses, a.data_ptr(), b.data_ptr())
+        return a, b
+
+    return run_one if count == 1 else run_two

@@ -1,0 +1,255 @@
+"""The one representation under every kernel: a graph of operations on single elements.
+
+A node knows no sizes. Equal nodes are the same object, so a graph is cheap to hash, and a
+shared subexpression is computed once.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Union
+
+import torch
+
+Number = bool | int | float
+Value = Union["Node", Number]
+
+# Kernels compute in five types. Old Tritons abort on, or silently misround, the narrow ones.
+COMPUTE_TYPES = {
+    torch.bool: torch.bool,
+    torch.uint8: torch.int32,
+    torch.int8: torch.int32,
+    torch.int16: torch.int32,
+    torch.int32: torch.int32,
+    torch.int64: torch.int64,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
+}
+# The operand that leaves the other as it is.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0}
+
+
+class Node:
+    """An operation on `args`, or a leaf.
+
+    The leaves are `const`, `number` (a kernel argument), `load`, `iota`, and the generator's
+    `name`. A `fold` or `serial` reduces its arguments, and `field` reads the result. `group`
+    holds several values at once, and an operation on it applies to each.
+    """
+
+    __slots__ = ("__weakref__", "args", "detail", "dtype", "op")
+    op: str
+    args: tuple[Node, ...]
+    dtype: torch.dtype
+    detail: Any
+
+    def __add__(self, other: Value) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Value) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Value) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Value) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Value) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Value) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return self * -1  # Triton's `-x` is `0 - x`, which loses the sign of a zero.
+
+    def __and__(self, other: Value) -> Node:
+        return apply("and", self, other)
+
+    def __or__(self, other: Value) -> Node:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Node:
+        return apply("not", self) if self.dtype is torch.bool else apply("xor", self, -1)
+
+    def __lt__(self, other: Value) -> Node:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Value) -> Node:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Value) -> Node:
+        return apply("gt", self, other)
+
+    def __ge__(self, other: Value) -> Node:
+        return apply("ge", self, other)
+
+    def eq(self, other: Value) -> Node:
+        return apply("eq", self, other)
+
+    def ne(self, other: Value) -> Node:
+        return apply("ne", self, other)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def value(self) -> Number:
+        """A constant's value."""
+        return struct.unpack("d", self.detail)[0] if self.is_float else self.detail  # type: ignore[no-any-return]
+
+
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def node(op: str, args: Iterable[Node], dtype: torch.dtype, detail: Hashable = None) -> Node:
+    """The node with exactly these parts."""
+    key = (op, tuple(args), dtype, detail)
+    with _interning:
+        found = _interned.get(key)
+        if found is None:
+            found = _interned[key] = Node()
+            found.op, found.args, found.dtype, found.detail = key
+    return found
+
+
+def const(value: Number, dtype: torch.dtype) -> Node:
+    """A constant that is written into the source."""
+    if dtype.is_floating_point:
+        # By its bits, since NaN differs from itself and -0.0 equals 0.0.
+        return node("const", (), dtype, struct.pack("d", value))
+    return node("const", (), dtype, bool(value) if dtype is torch.bool else int(value))
+
+
+def group(members: Iterable[Node]) -> Node:
+    """Several values of one type, treated as one."""
+    members = tuple(members)
+    return node("group", members, members[0].dtype)
+
+
+def apply(op: str, *values: Value) -> Node:
+    """`op` on operands of one type. A Python number takes the type of the nodes beside it."""
+    dtype = next(value.dtype for value in values if isinstance(value, Node))
+    args = _nodes(op, values, dtype)
+    return rebuild(op, args, torch.bool if op in _COMPARISONS else dtype)
+
+
+def where(condition: Node, a: Value, b: Value) -> Node:
+    """`a` where `condition` holds, and `b` elsewhere. At least one of them is a node."""
+    dtype = next(value.dtype for value in (a, b) if isinstance(value, Node))
+    return rebuild("where", (condition, *_nodes("where", (a, b), dtype)), dtype)
+
+
+def is_nan(x: Node) -> Node:
+    return x.ne(x) if x.is_float else const(False, torch.bool)
+
+
+def is_inf(x: Node) -> Node:
+    return apply("abs", x).eq(torch.inf) if x.is_float else const(False, torch.bool)
+
+
+def is_finite(x: Node) -> Node:
+    return apply("abs", x) < torch.inf if x.is_float else const(True, torch.bool)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    """`x` in the type in which `dtype` is computed, and not rounded to `dtype` itself."""
+    dtype = COMPUTE_TYPES[dtype]
+    if x.dtype is dtype:
+        return x
+    if dtype is torch.bool:
+        return x.ne(0)
+    if x.dtype is torch.bool:
+        return where(x, const(1, dtype), 0)
+    if x.op == "const" and not x.is_float:
+        return const(x.value, dtype)
+    return rebuild("cast", (x,), dtype)
+
+
+def convert(x: Node, dtype: torch.dtype) -> Node:
+    """`x.to(dtype)` as torch computes it: rounded, or wrapped, to what `dtype` can hold."""
+    x = cast(x, dtype)
+    if x.dtype is dtype or (x.op == "load" and x.detail[1] is dtype):
+        return x
+    return rebuild("round", (x,), x.dtype, dtype)
+
+
+def bitcast(x: Node, dtype: torch.dtype) -> Node:
+    """The bits of `x`, read as another type of the same width."""
+    return x if x.dtype is dtype else rebuild("bitcast", (x,), dtype)
+
+
+def rebuild(op: str, args: Iterable[Node], dtype: torch.dtype, detail: Hashable = None) -> Node:
+    """Like `node`, but mapped over groups, and simplified where an operand is constant."""
+    args = tuple(args)
+    for arg in args:
+        if arg.op == "group":
+            columns = [a.args if a.op == "group" else (a,) * len(arg.args) for a in args]
+            return group(rebuild(op, each, dtype, detail) for each in zip(*columns, strict=True))
+    return _simplified(op, args) or node(op, args, dtype, detail)
+
+
+def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """Every node under `roots`, after its arguments. Those of a node not entered are left out."""
+    seen: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, expanded = stack.pop()
+        if current in seen:
+            continue
+        if expanded or not enter(current):
+            seen[current] = None
+        else:
+            stack.append((current, True))
+            stack.extend((arg, False) for arg in reversed(current.args))
+    return list(seen)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`roots`, with some of the nodes under them replaced."""
+    roots, done = list(roots), dict(replacements)
+    for each in walk(roots, lambda n: n not in replacements):
+        if each not in done:
+            done[each] = rebuild(each.op, (done[a] for a in each.args), each.dtype, each.detail)
+    return [done[root] for root in roots]
+
+
+def _nodes(op: str, values: Iterable[Value], dtype: torch.dtype) -> tuple[Node, ...]:
+    args = tuple(value if isinstance(value, Node) else const(value, dtype) for value in values)
+    if any(arg.dtype is not dtype for arg in args):
+        raise TypeError(f"{op} of mixed types: {[arg.dtype for arg in args]}")
+    return args
+
+
+def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
+    known = [arg.value if arg.op == "const" else None for arg in args]
+    if op == "where":
+        if known[0] is not None or args[1] is args[2]:
+            return args[1] if known[0] else args[2]
+    elif op in _COMPARISONS and None not in known:
+        return const(_COMPARISONS[op](*known), torch.bool)
+    elif op == "not" and known[0] is not None:
+        return const(not known[0], torch.bool)
+    elif op in _NEUTRAL:
+        if known[1] == _NEUTRAL[op]:
+            return args[0]
+        if known[0] == _NEUTRAL[op] and op != "sub":
+            return args[1]
+    elif op == "and" and args[0].dtype is torch.bool:
+        for fixed, other in (args, args[::-1]):
+            if fixed.op == "const":
+                return other if fixed.value else fixed
+    return None

@@ -1,0 +1,125 @@
+"""torch's reductions, each as an expression of one element `x` and folds over its row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from truefold.reductions import records
+from truefold.reductions.computation import INT32_LIMIT, Computation
+from truefold.reductions.expression import Node, apply, cast, is_finite, is_inf, where
+from truefold.reductions.records import Reduction, State
+
+
+@dataclass(frozen=True)
+class Row:
+    """What a formula reduces over: a computation's reduced axes, or its serial one."""
+
+    computation: Computation
+    serial: bool = False
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        serial = self.computation.serial
+        return (serial,) if self.serial and serial is not None else self.computation.reduced
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.computation.sizes[axis] for axis in self.axes)
+
+    def position(self) -> Node:
+        """An element's logical index in its row, in whatever order memory is walked."""
+        return self.computation.iota(self.computation.strides_over(self.axes))
+
+    def count(self, dtype: torch.dtype) -> Node:
+        """The row's length, as a value."""
+        narrow = self.length < INT32_LIMIT
+        return cast(
+            self.computation.number(self.length, torch.int32 if narrow else torch.int64), dtype
+        )
+
+    def fold(self, reduction: Reduction, *values: Node) -> State:
+        return reduction(*values, serial=self.serial)
+
+
+def total(row: Row, x: Node) -> Node:
+    return row.fold(records.total(x.dtype), x)[0]
+
+
+def mean(row: Row, x: Node) -> Node:
+    return total(row, x) / row.count(x.dtype)
+
+
+def product(row: Row, x: Node) -> Node:
+    return row.fold(records.product(x.dtype), x)[0]
+
+
+def bound(row: Row, x: Node, largest: bool) -> Node:
+    """amax, or amin. On bools, these are any and all."""
+    value = _as_number(x)
+    return cast(row.fold(records.bound(value.dtype, largest), value)[0], x.dtype)
+
+
+def extremum(row: Row, x: Node, largest: bool) -> tuple[Node, Node]:
+    """max, or min: the value and its index."""
+    value, position = _as_number(x), row.position()
+    best, index = row.fold(records.extremum(value.dtype, position.dtype, largest), value, position)
+    return cast(best, x.dtype), cast(index, torch.int64)
+
+
+def count_nonzero(row: Row, x: Node) -> Node:
+    counter = torch.int32 if row.length < INT32_LIMIT else torch.int64
+    return cast(total(row, cast(cast(x, torch.bool), counter)), torch.int64)
+
+
+def variance(row: Row, x: Node, correction: float) -> Node:
+    freedom = row.count(x.dtype) - row.computation.number(correction, x.dtype)
+    return row.fold(records.moments(x.dtype), x)[0] / apply("max", freedom, 0)
+
+
+def mean_beside_variance(row: Row, x: Node) -> Node:
+    """A plain sum is the more exact near zero, and the moments' own mean cannot overflow."""
+    squares, anchor, offset = row.fold(records.moments(x.dtype), x)
+    plain = mean(row, x)
+    return where(squares.eq(0) | (is_inf(plain) & is_finite(offset)), anchor + offset, plain)
+
+
+def logsumexp(row: Row, x: Node) -> Node:
+    _, shift, summed = row.fold(records.exponentials(x.dtype), x)
+    return apply("log", summed) + shift
+
+
+def softmax_terms(row: Row, x: Node) -> tuple[Node, Node]:
+    """The shift, and the sum of `exp(x - shift)`. An infinite peak makes all the row NaN."""
+    peak, shift, summed = row.fold(records.exponentials(x.dtype), x)
+    return shift, where(is_inf(peak), torch.nan, summed)
+
+
+def softmax(row: Row, x: Node) -> Node:
+    shift, summed = softmax_terms(row, x)
+    return apply("fast_exp", x - shift) * (1 / summed)
+
+
+def log_softmax(row: Row, x: Node) -> Node:
+    shift, summed = softmax_terms(row, x)
+    return (x - shift) - apply("log", summed)
+
+
+def vector_norm(row: Row, x: Node, order: float) -> Node:
+    size = apply("abs", x)
+    if order == 2:
+        return apply("sqrt", total(row, x * x))
+    if order == 1:
+        return total(row, size)
+    if order == 0:
+        return cast(count_nonzero(row, x), x.dtype)
+    if math.isinf(order):
+        return bound(row, size, largest=order > 0)
+    power, root = (row.computation.number(each, x.dtype) for each in (order, 1 / order))
+    return apply("pow", total(row, apply("pow", size, power)), root)
+
+
+def _as_number(x: Node) -> Node:
+    return cast(x, torch.int32) if x.dtype is torch.bool else x

@@ -1,0 +1,206 @@
+"""The rule that picks a schedule and a tile from the sizes. There is no autotuning.
+
+Every number here was measured with `bench/reductions_tune.py`. The rule also keeps the classes
+of kernel few: sizes are arguments, and only the power of two above a row's length and its
+alignment choose among kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from truefold.reductions.blueprint import ScheduleName, Tile
+from truefold.reductions.layout import Layout
+
+# An H100's or H200's, assumed when there is no GPU to ask.
+PROCESSORS = 132
+
+_VECTOR_BYTES = 16
+_UNROLLED = 8
+_SHORT_ROW = 512
+_MAX_SPLITS = 2048
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the rule needs to know of the expression.
+
+    Attributes:
+        sweeps: How many times each element is visited.
+        state_bytes: The size of all the folds' states for one row.
+        lane_by_lane: Some fold must meet a block's lanes one at a time, so they should be few.
+        transposes: An output runs along the other axis from the input.
+    """
+
+    sweeps: int
+    state_bytes: int
+    lane_by_lane: bool
+    transposes: bool
+
+
+# A tile, and among how many programs a row is split.
+Choice = tuple[Tile, int]
+Rule = Callable[[Layout, Workload, int], Choice]
+
+# The rules that tests and tuning have put in place of ours.
+forced_rules: list[Rule] = []
+# Called when the rule changes, so that plans made by the last one are dropped.
+listeners: list[Callable[[], None]] = []
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def choose(layout: Layout, work: Workload, processors: int) -> Choice:
+    return (forced_rules[-1] if forced_rules else by_size)(layout, work, processors)
+
+
+def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
+    if layout.serial:
+        return _outer_product(layout), 1
+    across_rows = layout.across_rows(layout.leader)
+    if not layout.reduced or (layout.length <= _UNROLLED and across_rows):
+        return _unrolled(layout, processors), 1
+    if across_rows:
+        return _column(layout, work, processors)
+    if work.lane_by_lane and layout.length > 128:
+        tile = Tile(_rows(layout, 16), 32, 4, 4, _vector(layout, False), looped=True)
+        return _split(tile, layout, work, 8 * processors)
+    if layout.length <= _SHORT_ROW:
+        return _short_rows(layout, processors), 1
+    return _long_rows(layout, work, processors)
+
+
+def _unrolled(layout: Layout, processors: int) -> Tile:
+    unroll = 1 if not layout.reduced else 4 if layout.length <= 4 else _UNROLLED
+    across_rows = layout.across_rows(layout.leader)
+    vector = _vector(layout, True) if across_rows else 1
+    per_thread = max(vector, (8 if unroll == 1 else 2))
+    rows = 128 * per_thread if layout.kept else 1
+    return Tile(rows, 1, unroll, 4, vector, across_rows=across_rows)
+
+
+def _short_rows(layout: Layout, processors: int) -> Tile:
+    """A few threads to a row, each with many of its elements, so that little crosses lanes."""
+    block = _power_of_two(layout.length, 4)
+    # Half a vector reads as fast here, and serves twice as many lengths.
+    half = _VECTOR_BYTES // layout.item_bytes // (2 if layout.item_bytes < 4 and block > 8 else 1)
+    vector = _vector(layout, False, (half,))
+    if vector == 1 and layout.length <= _UNROLLED and layout.kept:
+        return _unrolled(layout, processors)
+    threads = max(min(block // vector, 4), block // max(4 * vector, 8))
+    lanes = threads * vector
+    unroll = block // lanes
+    per_thread = max(1, 64 // (unroll * vector * layout.item_bytes)) if vector > 1 else 1
+    return Tile(_rows(layout, 128 // threads * per_thread), lanes, unroll, 4, vector)
+
+
+def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
+    full = _VECTOR_BYTES // layout.item_bytes
+    peel = (
+        _vector(layout, False, (full,)) == 1
+        and len(layout.reduced) == 1
+        and bool(layout.reduced[0].strides[layout.leader] == 1)
+    )
+    vector = full if peel else _vector(layout, False)
+    per_thread = max(vector, 4)
+    longest = 4096 if work.sweeps == 1 else 16384
+    if layout.length <= longest:
+        block = _power_of_two(layout.length, 1024)
+        warps = min(32, max(1, block // (4 * per_thread * 32)))
+        return Tile(1, block // 4, 4, warps, vector, peel=peel), 1
+    warps = 8 if work.sweeps == 1 else 16
+    tile = Tile(1, 32 * warps * per_thread, 4, warps, vector, looped=True, peel=peel)
+    return _split(tile, layout, work, 32 // warps * processors)
+
+
+def _column(layout: Layout, work: Workload, processors: int) -> Choice:
+    vector = _vector(layout, True)
+    per_thread = max(vector, 2)
+    if layout.length <= 32 and work.sweeps > 1:
+        return Tile(_rows(layout, 32 * per_thread), 4, 8, 4, vector, across_rows=True), 1
+    if layout.length <= 256 and layout.rows >= 4 * processors * 128 * per_thread:
+        return Tile(128 * per_thread, 1, 4, 4, vector, across_rows=True, looped=True), 1
+    rows = _rows(layout, 256 // layout.item_bytes)
+    lanes = min(256 * per_thread // rows, 32 if work.lane_by_lane else 1024)
+    tile = Tile(rows, lanes, 4, 8, vector, across_rows=True, looped=True)
+    return _split(tile, layout, work, 4 * processors)
+
+
+def _outer_product(layout: Layout) -> Tile:
+    """A square tile, in which each value loaded by a serial fold meets many others."""
+    lanes = min(32, _power_of_two(layout.length, 2)) if layout.reduced else 1
+    return Tile(_rows(layout, 64), lanes, 1, 4, looped=bool(layout.reduced))
+
+
+def _split(tile: Tile, layout: Layout, work: Workload, programs: int) -> Choice:
+    """Splits rows, if there are too few to make `programs` programs."""
+    blocks, step = ceil_div(layout.rows, tile.rows), tile.lanes * tile.unroll
+    if 2 * blocks > programs or layout.length < 4 * step:
+        return tile, 1
+    # Partial states stay under 1% of the input.
+    affordable = layout.length * layout.item_bytes // (128 * max(work.state_bytes, 1))
+    splits = min(programs // blocks, affordable, _MAX_SPLITS)
+    return (dataclasses.replace(tile, split=True), splits) if splits > 1 else (tile, 1)
+
+
+def _vector(layout: Layout, across_rows: bool, widths: tuple[int, ...] = ()) -> int:
+    """The first of `widths` that the leader allows: by default a whole vector, then half."""
+    axes, full = layout.kept if across_rows else layout.reduced, _VECTOR_BYTES // layout.item_bytes
+    for width in widths or (full, full // 2):
+        if axes and layout.allows_vectors(layout.leader, axes[0], width):
+            return width
+    return 1
+
+
+def _rows(layout: Layout, most: int) -> int:
+    if layout.rows >= most:
+        return most
+    return _power_of_two(layout.rows, 2) if layout.kept else 1
+
+
+def _power_of_two(size: int, least: int) -> int:
+    while least < size:
+        least *= 2
+    return least
+
+
+@contextlib.contextmanager
+def using(rule: Rule) -> Iterator[None]:
+    """Puts `rule` in place of ours, in the whole process."""
+    forced_rules.append(rule)
+    try:
+        for listener in listeners:
+            listener()
+        yield
+    finally:
+        forced_rules.pop()
+        for listener in listeners:
+            listener()
+
+
+def forced(name: ScheduleName, block: int = 16) -> contextlib.AbstractContextManager[None]:
+    """Forces a schedule, with `block` elements to a step, so that small tests reach all of it.
+
+    Where the schedule cannot apply (a long row unrolled, or no row at all), ours is used.
+    """
+
+    def rule(layout: Layout, work: Workload, processors: int) -> Choice:
+        if not layout.reduced or (name == "unrolled" and layout.length > _UNROLLED):
+            return by_size(layout, work, processors)
+        across_rows = name == "column" or (name == "unrolled" and layout.across_rows(layout.leader))
+        vector = _vector(layout, across_rows, (4,))
+        if name == "unrolled":
+            return Tile(_rows(layout, 8), 1, _UNROLLED, 1, vector, across_rows), 1
+        contiguous = len(layout.reduced) == 1 and layout.reduced[0].strides[layout.leader] == 1
+        peel = contiguous and vector == 1 and not across_rows and layout.length >= 8
+        lanes = (_power_of_two(layout.length, 8) if name == "persistent" else block) // 2
+        split = name == "split" or (name == "column" and layout.length > 2 * block)
+        rows, looped = 1 if peel else _rows(layout, 4), name != "persistent"
+        return Tile(rows, lanes, 2, 1, 4 if peel else vector, across_rows, looped, split, peel), 3
+
+    return using(rule)
