@@ -68,8 +68,8 @@ class Torch:
     def compile_guards(self) -> Callable[[dict[str, int]], bool]:
         # torch's own evaluate_guards_expression parses this text at every call, which is slower.
         text = self.env.produce_guards_expression(self.sizes)
-        check: Callable[[dict[str, int]], bool]
-        check = eval(f"lambda L: {text}", dict(symbolic_shapes.SYMPY_INTERP))
+        names = dict(symbolic_shapes.SYMPY_INTERP)
+        check: Callable[[dict[str, int]], bool] = eval(f"lambda L: {text}", names)
         return check
 
     checker = compile_guards

@@ -26,9 +26,7 @@ _LONG_DIVISION_STEPS = 16
 def floordiv(facts: Facts, a: Expr, b: Expr) -> Expr:
     pool = facts.pool
     if b.value:
-        if b.value < 0:
-            return _floordiv_by(facts, pool.affine(a, -1), -b.value)
-        return _floordiv_by(facts, a, b.value)
+        return _floordiv_by(facts, a if b.value > 0 else pool.affine(a, -1), abs(b.value))
     if not facts.rules_out(b, 0):
         return pool.atom("floordiv", int, (a, b))
     # (q*b + g*x) // b == q + x // y, where b == g*y

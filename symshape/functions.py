@@ -98,10 +98,9 @@ def sym_float(value: Number) -> FloatLike:
     >>> sym_float(ShapeEnv().symbol("n")), sym_float(3)
     (float(n), 3.0)
     """
-    if isinstance(value, Symbolic):
-        result: FloatLike = wrap_node(value.node.sym_float())
-        return result
-    return float(_plain(value))
+    return (
+        wrap_node(value.node.sym_float()) if isinstance(value, Symbolic) else float(_plain(value))
+    )
 
 
 def sym_sqrt(value: Number) -> FloatLike:
@@ -111,10 +110,7 @@ def sym_sqrt(value: Number) -> FloatLike:
     >>> sym_sqrt(ShapeEnv().symbol("n")), sym_sqrt(9)
     (sqrt(n), 3.0)
     """
-    if isinstance(value, Symbolic):
-        result: FloatLike = wrap_node(value.node.sym_sqrt())
-        return result
-    return math.sqrt(value)
+    return wrap_node(value.node.sym_sqrt()) if isinstance(value, Symbolic) else math.sqrt(value)
 
 
 def sym_not(value: Number) -> BoolLike:

@@ -230,10 +230,8 @@ def conv(
     >>> conv((8, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
     (8, 64, 112, 112)
     """
-    input, weight = _shape(input), _shape(weight)
-    count = len(weight) - 2
-    sizes = _spatial(input, count)
-    _check_groups(weight, groups)
+    input, weight, sizes = _conv_operands(input, weight, groups)
+    count = len(sizes)
     message = "the input {} does not have the channels that {} groups of the weight {} take"
     _need(input[-count - 1] == weight[1] * groups, message, input, groups, weight)
     strides = _per_axis("stride", stride, count, 1)
@@ -269,10 +267,8 @@ def conv_transpose(
     >>> conv_transpose((8, 64, 16, 16), (64, 3, 4, 4), stride=2, padding=1)
     (8, 3, 32, 32)
     """
-    input, weight = _shape(input), _shape(weight)
-    count = len(weight) - 2
-    sizes = _spatial(input, count)
-    _check_groups(weight, groups)
+    input, weight, sizes = _conv_operands(input, weight, groups)
+    count = len(sizes)
     message = "the input {} does not have the channels that the weight {} takes"
     _need(input[-count - 1] == weight[0], message, input, weight)
     output = []
@@ -291,10 +287,14 @@ def conv_transpose(
     return (*input[: -count - 1], weight[1] * groups, *output)
 
 
-def _check_groups(weight: Shape, groups: int) -> None:
+def _conv_operands(input: Sizes, weight: Sizes, groups: int) -> tuple[Shape, Shape, Shape]:
+    """The checked shapes of the input and the weight, and the input's spatial sizes."""
+    input, weight = _shape(input), _shape(weight)
+    sizes = _spatial(input, len(weight) - 2)
     _need(groups > 0, "groups must be positive, not {}", groups)
     fits = (weight[0] > 0) & (weight[0] % groups == 0)
     _need(fits, "the weight {} does not divide into {} groups", weight, groups)
+    return input, weight, sizes
 
 
 def _spans(kernel: IntLike | Sizes, dilation: IntLike | Sizes, count: int) -> Shape:

@@ -188,6 +188,25 @@ THEOREMS = [
 ]
 
 
+# What is required, an expression, and the range that the requirement leaves it.
+NARROWINGS = [
+    ("x // 4 == -3", "x", (-12, -9)),
+    ("(n + 7) // 8 <= 2", "n", (0, 16)),
+    ("5 - 3*x > 0; 2*x >= -7", "x", (-3, 1)),
+    ("2*n + 3*p <= 20", "n", (0, 8)),
+    ("2*n + 3*p <= 20", "p", (1, 6)),
+    ("x - n >= 2; x <= 9", "x", (2, 9)),
+    ("p*q + n <= 9", "q", (1, 9)),
+    ("p >= 3; p*q <= 10", "q", (1, 3)),
+    ("n % 8 == 3; n > 3; n < 40", "n", (11, 35)),
+    ("x % -4 == -1; x > -9; x < 9", "x", (-5, 7)),
+    ("n <= 5; n != 5; n != 0", "n", (1, 4)),
+    ("max(x, y) <= 3; min(x, z) >= -2", "x", (-2, 3)),
+    ("x + y <= 3; x + y >= 1", "5 - 2*x - 2*y", (-1, 3)),
+    ("n <= 9; n == x + y", "x + y", (0, 9)),
+]
+
+
 def on_both(requirements, text):
     env = symshape.ShapeEnv()
     ours = {name: env.symbol(name, min=low) for name, low in RANGES.items()}
@@ -201,7 +220,7 @@ def on_both(requirements, text):
     made = len(env.guards)
     result = env.simplify(eval(text, ours))
     assert len(env.guards) == made
-    return result, eval(text, theirs).z3, premises
+    return env, result, eval(text, theirs).z3, premises
 
 
 def prove_for_divisors(claim, premises):
@@ -215,16 +234,23 @@ def prove_for_divisors(claim, premises):
 
 @pytest.mark.parametrize(("requirements", "text", "simplified"), REWRITES)
 def test_rewrite_rule(requirements, text, simplified):
-    result, meaning, premises = on_both(requirements, text)
+    _, result, meaning, premises = on_both(requirements, text)
     assert str(result) == simplified
     prove_for_divisors(from_result(result) == meaning, premises)
 
 
 @pytest.mark.parametrize(("requirements", "text"), THEOREMS)
 def test_proof_rule(requirements, text):
-    result, meaning, premises = on_both(requirements, text)
+    _, result, meaning, premises = on_both(requirements, text)
     assert symshape.known_true(result)
     prove_for_divisors(meaning, premises)
+
+
+@pytest.mark.parametrize(("requirements", "text", "ends"), NARROWINGS)
+def test_narrowing_rule(requirements, text, ends):
+    env, result, meaning, premises = on_both(requirements, text)
+    assert env.bounds(result) == ends
+    prove_for_divisors(within(meaning, *ends), premises)
 
 
 def test_the_prover_is_caught_when_it_is_wrong():
@@ -327,6 +353,7 @@ def test_random_traces_hold_for_every_value_that_passes_the_guards(branches):
             continue
         meaning = from_tree(tree)
         claims += [from_result(result) == meaning, within(meaning, *env.bounds(result))]
+        claims += [within(z3.Int(name), *env.bounds(x)) for name, x in env.symbols.items()]
         tried += 1
         proved += prove(z3.And(claims), *premises_of(env), effort=30_000)
     assert proved > 0.75 * tried

@@ -103,6 +103,7 @@ def pool(rng):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Using padding=.same.")
 @pytest.mark.parametrize(
     "case", [broadcast, reshape, slicing, cat, matmul, conv, conv_transpose, pool]
 )
