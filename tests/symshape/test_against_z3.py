@@ -17,7 +17,13 @@ from tests.symshape import programs
 from truefold import symshape
 from truefold.symshape import facts, intervals
 
-z3 = pytest.importorskip("z3", reason="z3 is installed only beside the newest torch")
+try:
+    import z3
+except ImportError:
+    z3 = None
+
+# Test by test: pytest fails a run in which the whole file was skipped on import.
+pytestmark = pytest.mark.skipif(z3 is None, reason="z3 is installed only beside the newest torch")
 
 
 def floordiv(x, y):
@@ -31,9 +37,9 @@ MEANINGS = {
     "mod": lambda x, y: z3.If(y > 0, x % y, -(-x % -y)),
     "min": lambda *xs: functools.reduce(lambda x, y: z3.If(x < y, x, y), xs),
     "max": lambda *xs: functools.reduce(lambda x, y: z3.If(x > y, x, y), xs),
-    **dict.fromkeys(("and", "and_"), z3.And),
-    **dict.fromkeys(("or", "or_"), z3.Or),
-    "not": z3.Not,
+    **dict.fromkeys(("and", "and_"), lambda *xs: z3.And(*xs)),
+    **dict.fromkeys(("or", "or_"), lambda *xs: z3.Or(*xs)),
+    "not": lambda x: z3.Not(x),
     "group": lambda x: x,
 }
 
