@@ -12,7 +12,7 @@ from truefold.compat.torch_internals import state_dynamo
 from truefold.compat.torch_internals.state_dynamo import Backend
 from truefold.frameguard.footprint import footprint_of
 from truefold.frameguard.registry import Watch
-from truefold.frameguard.wrapper import guard_function
+from truefold.frameguard.wrapper import guard_compiled
 
 
 # Compared by value, since torch.compile recompiles when it meets an unequal backend.
@@ -30,7 +30,10 @@ class _GuardedBackend:
         compiled = self.compiler(graph, example_inputs, **options)
         if not watch.plan.states or not callable(compiled):
             return compiled
-        return guard_function(state_dynamo.materialized(compiled), watch)
+        arity = 1 if state_dynamo.is_boxed(compiled) else len(example_inputs)
+        return state_dynamo.wrap_compiled(
+            compiled, lambda inner: guard_compiled(inner, watch, arity)
+        )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

@@ -44,7 +44,7 @@ class restoring:
     _plan: Plan
 
     def __init__(self, process_wide: bool = False) -> None:
-        if process_wide is not False and callable(process_wide):
+        if process_wide and callable(process_wide):
             raise TypeError("restoring is a context manager; use guarded as a decorator")
         self._watch = EVERYTHING if process_wide else PER_THREAD
         self._values: tuple[Any, ...] | None = None

@@ -9,38 +9,11 @@ from typing import Any
 
 from truefold.compat.torch_internals.state import State
 from truefold.compat.torch_internals.state_dynamo import never_compile
+from truefold.frameguard.codegen import Source
 
 _log = logging.getLogger("truefold.frameguard")
 
 Failure = tuple[State, BaseException]
-
-
-def _reader_of(states: Sequence[State]) -> Callable[[], tuple[Any, ...]]:
-    """One expression that reads all of `states`: a loop would cost as much as the reads.
-
-    Every object is bound to a name of our making, so nothing of a user's becomes source.
-    """
-    scope: dict[str, Any] = {}
-
-    def name(value: object) -> str:
-        scope[key := f"_{len(scope)}"] = value
-        return key
-
-    def call(function: Callable[[], Any]) -> str:
-        if type(function) is partial and not function.keywords:
-            return f"{name(function.func)}({', '.join(map(name, function.args))})"
-        return f"{name(function)}()"
-
-    def read(state: State) -> str:
-        if state.shortcut is None:
-            return call(state.read)
-        probe, answer, value = state.shortcut
-        return f"{name(value)} if {call(probe)} == {name(answer)} else {call(state.read)}"
-
-    source = f"lambda: ({''.join(f'{read(state)}, ' for state in states)})"
-    reader: Callable[[], tuple[Any, ...]] = eval(compile(source, "<frameguard>", "eval"), scope)
-    never_compile(reader, callees=True)
-    return reader
 
 
 class Plan:
@@ -54,7 +27,9 @@ class Plan:
 
     def __init__(self, states: tuple[State, ...]) -> None:
         self.states = states
-        self.read = _reader_of(states)
+        source = Source()
+        text = f"def read(): return {source.values_of(states)}"
+        self.read: Callable[[], tuple[Any, ...]] = source.define(text, "read", opaque=True)
 
     def recover(self, values: Sequence[Any], error: BaseException) -> None:
         """Restores `values` on behalf of `error`, which gets a note for each failure.

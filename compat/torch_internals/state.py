@@ -14,7 +14,10 @@ from typing import Any, NamedTuple
 
 
 class Shortcut(NamedTuple):
-    """Spares a guard the call of a Python reader: if `probe() == answer`, the value is `value`."""
+    """Spares a guard the call of a Python reader: if `probe() is answer`, the value is `value`.
+
+    The answer is None, a bool or 0. States that share a probe share one call of it.
+    """
 
     probe: Callable[[], Any]
     answer: Any

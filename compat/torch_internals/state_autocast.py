@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from truefold.compat.torch_internals.state import State
+from truefold.compat.torch_internals.state import Shortcut, State
 
 _C: Any = torch._C
 
@@ -43,14 +43,19 @@ def _write_nesting(depth: int) -> None:
         step()
 
 
-def _state(name: str, read: Callable[[], Any], write: Callable[[Any], object]) -> State:
+def _state(
+    name: str,
+    read: Callable[[], Any],
+    write: Callable[[Any], object],
+    shortcut: Shortcut | None = None,
+) -> State:
     def write_and_forget(value: Any) -> None:
         write(value)
         # The cache is keyed by the weight alone: what the abandoned block put there would be
         # served after the weight has changed, or to an outer block of another dtype.
         torch.clear_autocast_cache()
 
-    return State(f"autocast.{name}", read, write_and_forget, _WRITERS)
+    return State(f"autocast.{name}", read, write_and_forget, _WRITERS, shortcut=shortcut)
 
 
 def _device_types() -> list[str]:
@@ -70,13 +75,14 @@ def _device_states() -> Iterator[State]:
         yield _state("cuda.enabled", _C.is_autocast_enabled, _C.set_autocast_enabled)
         yield _state("cuda.dtype", _C.get_autocast_gpu_dtype, _C.set_autocast_gpu_dtype)
         return
+    # One question instead of two. It does not cover every other kind of device.
+    all_off = Shortcut(_C._is_any_autocast_enabled, False, False)
     for device in _device_types():
-        # With no argument the flag is CUDA's, and torch is spared parsing a device name.
-        named = partial(_C.is_autocast_enabled, device)
         yield _state(
             f"{device}.enabled",
-            _C.is_autocast_enabled if device == "cuda" else named,
+            partial(_C.is_autocast_enabled, device),
             partial(_C.set_autocast_enabled, device),
+            all_off if device in ("cpu", "cuda") else None,
         )
         yield _state(
             f"{device}.dtype",

@@ -7,7 +7,6 @@ streams. So starting CUDA is no change, and a block that starts it can still be 
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,6 @@ import torch
 from truefold.compat.torch_internals.state import Shortcut, State
 
 _C: Any = torch._C
-# Its `_initialized` is the quick half of `_started`; the other half rules out a forked child.
 _cuda: Any = torch.cuda
 _started = torch.cuda.is_initialized
 
@@ -53,12 +51,12 @@ def _notice_start() -> list[tuple[int, int, int]]:
 
 
 def _read_device() -> int:
-    return _C._cuda_getDevice() if _cuda._initialized and _started() else 0
+    return _C._cuda_getDevice() if _started() else 0
 
 
 def _read_streams() -> tuple[_Stream, ...]:
     """The current streams that are not their device's default."""
-    if not (_defaults or (_cuda._initialized and _started())):
+    if not _defaults and not _started():
         return ()
     streams: tuple[_Stream, ...] = ()
     for default in _defaults or _notice_start():
@@ -80,13 +78,29 @@ def _write_streams(streams: tuple[_Stream, ...]) -> None:
         torch.cuda.set_device(device)
 
 
-# With one GPU there is no need to ask the driver which is current.
-_ONE_GPU = Shortcut(partial(len, _defaults), 1, 0)
+def _at_rest() -> bool:
+    """Whether a glance shows device 0 and default streams. The default's handle is null."""
+    if len(_defaults) == 1:
+        return not _C._cuda_getCurrentRawStream(0)
+    return not _cuda._initialized
+
 
 STATES = (
     [
-        State("cuda.streams", _read_streams, _write_streams, _WRITERS),
-        State("cuda.device", _read_device, torch.cuda.set_device, _WRITERS, shortcut=_ONE_GPU),
+        State(
+            "cuda.streams",
+            _read_streams,
+            _write_streams,
+            _WRITERS,
+            shortcut=Shortcut(_at_rest, True, ()),
+        ),
+        State(
+            "cuda.device",
+            _read_device,
+            torch.cuda.set_device,
+            _WRITERS,
+            shortcut=Shortcut(_at_rest, True, 0),
+        ),
     ]
     if torch.backends.cuda.is_built()
     else []

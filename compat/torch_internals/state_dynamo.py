@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ def _inductor(
     return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
 
 
-def materialized(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _materialized(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """`compiled`, with a lazy graph's code generated.
 
     Dynamo does this for a backend's result, but cannot see through a wrapper. Left lazy, the
@@ -78,14 +79,33 @@ def materialized(compiled: Callable[..., Any]) -> Callable[..., Any]:
     return graph.forward if getattr(compiled, "__name__", "") == "_lazy_forward" else compiled
 
 
+def wrap_compiled(
+    compiled: Callable[..., Any], wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """`wrap(compiled)` for a backend's result, without costing it Dynamo's own shortcuts."""
+    if not (isinstance(compiled, FunctionType) and hasattr(compiled, "_torchdynamo_disable")):
+        return wrap(_materialized(compiled))
+    from torch._dynamo import disable, eval_frame
+
+    # Dynamo replaces an outermost `disable` with its own. Under a wrapper, both would run.
+    wrapper: Callable[..., Any] = disable(wrap(eval_frame.innermost_fn(compiled)))
+    vars(wrapper).update(wrapper_attributes(compiled))
+    return wrapper
+
+
+def is_boxed(function: object) -> bool:
+    """Whether `function` takes one list of arguments, which it may empty to free them early."""
+    return bool(getattr(function, "_boxed_call", False))
+
+
 def wrapper_attributes(function: object) -> Mapping[str, Any]:
     """The attributes that a wrapper of `function` should carry.
 
     AOTAutograd reads the calling convention from one. Dynamo's own are withheld, because it
     follows them to the innermost function and would step over the wrapper.
     """
-    own = vars(function) if type(function) is type(wrapper_attributes) else {}
+    own = vars(function) if isinstance(function, FunctionType) else {}
     attributes = {name: value for name, value in own.items() if "_torchdynamo" not in name}
-    if getattr(function, "_boxed_call", False):
+    if is_boxed(function):
         attributes["_boxed_call"] = True
     return attributes

@@ -213,6 +213,14 @@ class TestCompile:
             compiled(x, GOOD).sum().backward()
         assert inside_backward and torch.get_default_dtype() == torch.float32
 
+    def test_a_backend_that_disables_dynamo_keeps_its_guard(self, repair):
+        def backend(graph, inputs):
+            return torch.compiler.disable(lambda *args: graph.forward(*args))
+
+        function = TRACED["no_grad"][0]
+        bare, safe = (torch.compile(function, backend=b) for b in (backend, wrap_backend(backend)))
+        scenes.prove(SCENES["no_grad"], bare, safe, repair)
+
     def test_equal_backends_share_compiled_code(self):
         graphs = []
 
@@ -273,6 +281,31 @@ class TestBackendAlone:
         compiled = wrap_backend(lambda *_: Boxed())(graph_in(SCENES["no_grad"]), [])
         compiled(args := [X])
         assert compiled._boxed_call and not isinstance(compiled, Boxed) and args == []
+
+    @pytest.mark.parametrize("count", range(4))
+    @pytest.mark.parametrize("kwargs", [{}, {"arg0": 9}])
+    def test_any_arguments_reach_the_compiled_function(self, count, kwargs):
+        def fail(*args, **kwargs):
+            torch.set_grad_enabled(False)
+            raise KeyError(args, kwargs)
+
+        compiled = wrap_backend(lambda *_: fail)(graph_in(SCENES["no_grad"]), [X, GOOD])
+        with pytest.raises(KeyError) as caught:
+            compiled(*range(count), **kwargs)
+        assert caught.value.args == (tuple(range(count)), kwargs)
+        assert torch.is_grad_enabled()
+
+    def test_a_state_registered_after_compiling_is_watched(self):
+        log = []
+        backend = wrap_backend(lambda *_: lambda x: log.append(x) or 1 / 0)
+        compiled = backend(graph_in(SCENES["hooks"]), [X])
+        remove = frameguard.register_state("log", log.copy, lambda _: log.clear())
+        try:
+            with pytest.raises(ZeroDivisionError):
+                compiled(1)
+        finally:
+            remove()
+        assert log == []
 
     def test_what_is_no_backend_is_refused(self):
         with pytest.raises(TypeError, match="name or a callable"):

@@ -378,7 +378,7 @@ class TestReadingGraphs:
             torch.ops.aten.relu,
             torch.ops.aten.relu.default,
         ],
-        ids=str,
+        ids=lambda target: target.__name__,
     )
     def test_arithmetic_changes_nothing(self, target):
         assert watched_states(graph_calling("call_function", target)) == []
