@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -45,11 +47,12 @@ SETS = [*itertools.product(("GPT-2", "GPT-2 large"), (FP32, BF16)), ("LoRA", FP3
 _FLOOR = """
 @triton.jit
 def floor(p, g, m, v):
-    at = tl.program_id(0).to(tl.int64) * 2048 + tl.arange(0, 2048)
+    at = tl.program_id(0).to(tl.int64) * {block} + tl.arange(0, {block})
     x, y, z, w = tl.load(p + at), tl.load(g + at), tl.load(m + at), tl.load(v + at)
-    tl.store(p + at, z)
-    tl.store(m + at, w)
-    tl.store(v + at, tl.where(y > 0, x, y))
+    larger = (x + y).to(tl.float32) > (z + w).to(tl.float32)
+    tl.store(p + at, tl.where(larger, z, y))
+    tl.store(m + at, tl.where(larger, w, x))
+    tl.store(v + at, tl.where(larger, x, z))
 """
 
 
@@ -62,21 +65,29 @@ def make(shapes: Shapes, dtype: torch.dtype, device: str = "cuda") -> list[Tenso
     return list(params)
 
 
-def microseconds(step: Step, shapes: Shapes) -> float:
-    """Back-to-back steps. Each set is many times the L2 cache, so none finds its data there."""
-    calls = 10 if sum(map(math.prod, shapes)) > 5e8 else 30
-    return timing.wall_microseconds(step, calls=calls, runs=5)
+def microseconds(step: Step) -> float:
+    """Back-to-back steps. A model is many times the L2 cache, so none finds its data there."""
+    for _ in range(3):
+        step()
+    calls = int(5e4 / timing.wall_microseconds(step, calls=1, runs=1))
+    return timing.wall_microseconds(step, calls=min(max(calls, 3), 50), runs=5)
 
 
-def floor(shapes: Shapes, dtype: torch.dtype) -> float:
-    """A kernel that only reads four flat arrays of the parameters' size, and writes three."""
-    blocks = -(-sum(map(math.prod, shapes)) // 2048)
-    arrays = [torch.randn(blocks * 2048, dtype=dtype, device="cuda") for _ in range(4)]
+@functools.cache
+def floor(model: str, dtype: torch.dtype) -> float:
+    """The best of a few kernels that only read four flat arrays and write three."""
+    size = -(-sum(map(math.prod, MODELS[model])) // 2048) * 2048
+    arrays = [torch.randn(size, dtype=dtype, device="cuda") for _ in range(4)]
+    addresses = [array.data_ptr() for array in arrays]
     kind = {FP32: "*fp32", BF16: "*bf16"}[dtype]
     params = tuple(Param(name, kind, divisible_by_16=True) for name in "pgmv")
-    kernel = routes.load(KernelSource("floor", _FLOOR, params), arrays[0].device)
-    addresses = [array.data_ptr() for array in arrays]
-    return microseconds(lambda: kernel.launch((blocks, 1, 1), *addresses), shapes)
+    times = []
+    for block in (512, 1024, 2048):
+        source = KernelSource("floor", _FLOOR.format(block=block), params)
+        kernel = routes.load(source, arrays[0].device)
+        launch = functools.partial(kernel.launch, (size // block, 1, 1), *addresses)
+        times.append(microseconds(launch))
+    return min(times)
 
 
 def ours(params: list[Tensor], **options: Any) -> Step:
@@ -117,8 +128,9 @@ def race(
         expected = result if expected is None else expected
         torch.testing.assert_close(result, expected)
         if moving:
-            step = _with_moving_gradients(step, params)
-        times.append(microseconds(step, shapes) if device == "cuda" else _on_cpu(step))
+            times.append(_with_moving_gradients(step, params))
+        else:
+            times.append(microseconds(step) if device == "cuda" else _on_cpu(step))
         del params, step
     return times
 
@@ -127,16 +139,21 @@ def _on_cpu(step: Step) -> float:
     return timing.wall_microseconds(step, calls=1, runs=5)
 
 
-def _with_moving_gradients(step: Step, params: list[Tensor]) -> Step:
-    """`step` on gradients at new addresses each time. Assigning them is part of the time."""
+def _with_moving_gradients(step: Step, params: list[Tensor]) -> float:
+    """The time of `step` on new gradients, at other addresses, each time."""
     sets = itertools.cycle([[torch.randn_like(param) for param in params] for _ in range(3)])
+    on_host = []
 
     def moved() -> None:
         for param, grad in zip(params, next(sets), strict=True):
             param.grad = grad
+        start = time.perf_counter()
         step()
+        on_host.append(time.perf_counter() - start)
 
-    return moved
+    microseconds(moved)
+    # Assigning the gradients is left out, so the GPU must not use that time to catch up.
+    return max(1e6 * statistics.median(on_host), microseconds(step))
 
 
 def _name(model: str, dtype: torch.dtype) -> str:
@@ -147,7 +164,7 @@ def step_table() -> Rows:
     yield "us a step", "floor", "ours", "fused", "foreach", "ours / floor", "fused / ours"
     rivals = [ours, functools.partial(theirs, fused=True), functools.partial(theirs, foreach=True)]
     for model, dtype, moving in [*((*each, False) for each in SETS), ("LoRA", FP32, True)]:
-        least = floor(MODELS[model], dtype)
+        least = floor(model, dtype)
         mine, fused, foreach = race(MODELS[model], dtype, rivals, moving=moving)
         name = _name(model, dtype) + ", gradients move" * moving
         yield name, least, mine, fused, foreach, mine / least, fused / mine
@@ -160,7 +177,7 @@ def clip_table() -> Rows:
         functools.partial(theirs, max_grad_norm=1.0, fused=True),
     ]
     for model, dtype in SETS:
-        least = floor(MODELS[model], dtype) * 8 / 7  # The gradients are read twice.
+        least = floor(model, dtype) * 8 / 7  # The gradients are read twice.
         mine, fused = race(MODELS[model], dtype, rivals)
         yield _name(model, dtype), least, mine, fused, mine / least, fused / mine
 
@@ -168,7 +185,7 @@ def clip_table() -> Rows:
 def rounding_table() -> Rows:
     yield "GPT-2", "bytes an element", "floor", "us a step", "ours / floor", "temporary bytes"
     shapes = MODELS["GPT-2"]
-    per_byte = floor(shapes, BF16) / 14
+    per_byte = floor("GPT-2", BF16) / 14
     cases: list[tuple[torch.dtype, dict[str, Any], int]] = [
         (BF16, {"rounding": "stochastic"}, 14),
         (BF16, {"rounding": "kahan"}, 18),
@@ -178,9 +195,9 @@ def rounding_table() -> Rows:
     ]
     for dtype, options, moved in cases:
         step = ours(make(shapes, dtype), **options)
-        time, least = microseconds(step, shapes), per_byte * moved
+        mine, least = microseconds(step), per_byte * moved
         name = _name("", dtype)[2:] + "".join(f", {k}={v}" for k, v in options.items())
-        yield name, moved, least, time, time / least, timing.extra_bytes(step)
+        yield name, moved, least, mine, mine / least, timing.extra_bytes(step)
 
 
 def layouts_table() -> Rows:
@@ -194,8 +211,8 @@ def layouts_table() -> Rows:
         params = make(shapes, dtype)
         for param in params:
             param.grad = gradient(param)
-        time, least = microseconds(ours(params), shapes), floor(shapes, dtype)
-        yield _name(name, dtype), least, time, time / least
+        mine, least = microseconds(ours(params)), floor("GPT-2", dtype)
+        yield _name(name, dtype), least, mine, mine / least
 
 
 def scaling_table() -> Rows:

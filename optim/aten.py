@@ -47,6 +47,11 @@ def is_fusable(member: Member) -> bool:
     )
 
 
+def is_host(device: torch.device) -> bool:
+    """Whether reading a value on `device` costs no wait."""
+    return device.type == "cpu"
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """fp64, on a device that has it."""
     return torch.float32 if device.type == "mps" else torch.float64
@@ -65,7 +70,7 @@ class AtenUpdate:
         self.members = members
         self.fusable = is_fusable(members[0])
         self._device = members[0].device
-        self._on_host = self._device.type == "cpu" and not any(m.obstacle for m in members)
+        self._on_host = is_host(self._device) and not any(m.obstacle for m in members)
 
     def unscale(self, operands: Operands, grad_scale: Tensor) -> None:
         """Divides the gradients by GradScaler's scale, in place, as torch's optimizers do."""

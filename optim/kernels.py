@@ -43,9 +43,9 @@ class Geometry(NamedTuple):
     warps: int
 
 
-UPDATE_GEOMETRY = Geometry(chunk=4096, block=1024, strided_block=256, warps=4)
+UPDATE_GEOMETRY = Geometry(chunk=2048, block=512, strided_block=256, warps=2)
 # Its two blocks are equal, so that the order of the sum does not depend on an address.
-NORM_GEOMETRY = Geometry(chunk=16384, block=1024, strided_block=1024, warps=4)
+NORM_GEOMETRY = Geometry(chunk=32768, block=1024, strided_block=1024, warps=4)
 
 
 class Variant(NamedTuple):

@@ -88,6 +88,7 @@ class Operands(NamedTuple):
             and compensations.
         grads: One for each parameter. A parameter with None is left as it is.
         hyperparameters: One record for each group.
+        sealed: Nobody has held the state since the last step, so it needs no checking.
     """
 
     structure: Structure
@@ -95,6 +96,7 @@ class Operands(NamedTuple):
     grads: list[Tensor | None]
     hyperparameters: list[Hyperparameters]
     scaling: Scaling
+    sealed: bool = False
 
     def entry(self, slots: Slots) -> Entry:
         """The tensors of one parameter."""

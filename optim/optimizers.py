@@ -11,12 +11,14 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.compat.torch_internals import optimizer_sharding as sharding
-from truefold.optim import capture, options, shared_values, state, stateless
+from truefold.optim import capture, options, shared_values, stateless
 from truefold.optim import differentiable as autograd_route
 from truefold.optim.operands import Operands, Scaling, gather, gather_traceably
 from truefold.optim.options import Rounding, Scalar
 from truefold.optim.plan import Part
+from truefold.optim.state import Loading, State, completed_state
 from truefold.optim.stepper import Stepper
+from truefold.optim.vault import States, Vault
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Loss = TypeVar("_Loss")
@@ -94,8 +96,18 @@ class Adam(internals.OptimizerBase):
         return {**super().__getstate__(), "_shared": self._shared}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        super().__setstate__(pickled)
+        super().__setstate__({key: value for key, value in pickled.items() if key != "state"})
+        self.state = pickled["state"]
         vars(self).setdefault("_stepper", Stepper())
+
+    @property
+    def state(self) -> States:
+        """Each parameter's step count and moments, as in torch."""
+        return self._vault.open()
+
+    @state.setter
+    def state(self, states: States) -> None:
+        self._vault = Vault(states)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -155,7 +167,7 @@ class Adam(internals.OptimizerBase):
         saved = state_dict.copy()
         for hook in self._load_hooks("pre"):
             saved = hook(self, saved) or saved
-        loading = state.Loading(self.param_groups, self.state, saved)
+        loading = Loading(self.param_groups, self.state, saved)
         if self._stepper.captured:
             loading.keep_as_zeros(self.state)
         self._follow_shared_values()
@@ -174,12 +186,12 @@ class Adam(internals.OptimizerBase):
         self._follow_shared_values()
         recorded = self._differentiable()
         if not any(recorded):
-            operands = gather(groups, self.state, self._scaling())
+            operands = self._vault.operands(groups, self._scaling())
             if operands is not None and stepper.repeat(operands):
                 return
 
         # New state joins the optimizer only once the step has succeeded.
-        completed = state.completed(groups, self.state)
+        completed = completed_state(groups, self.state)
         operands = gather(groups, completed, self._scaling())
         assert operands is not None
         if any(recorded):
@@ -206,9 +218,9 @@ class Adam(internals.OptimizerBase):
         )
 
     def _create_state(self) -> None:
-        self._adopt(state.completed(self.param_groups, self.state))
+        self._adopt(completed_state(self.param_groups, self.state))
 
-    def _adopt(self, completed: dict[Tensor, state.State]) -> None:
+    def _adopt(self, completed: dict[Tensor, State]) -> None:
         for param, entries in completed.items():
             self.state[param].update(entries)
 

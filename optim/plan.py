@@ -83,28 +83,29 @@ class Plan:
 
     def accepts(self, operands: Operands) -> bool:
         """Whether `run` may be given `operands`. The plan follows storage that has moved."""
-        written, count = operands.written, self._count
-        if operands.structure != self._structure or not self._params_fit(*written[:count]):
+        params = operands.written[: self._count]
+        if operands.structure != self._structure or not self._params_fit(*params):
             return False
         self._complete = self._grads_fit(*operands.grads)
         if not (self._complete or self._grads_fit(*_with_stand_ins(operands))):
             return False
         if any(operands.grads[number] is not None for number in self._left_out):
             return False
-        try:
-            addresses = list(map(self._address, written))
-        except (TypeError, RuntimeError):  # Some state is no longer a tensor with storage.
+        if self._survey() != self._surroundings:
             return False
-        moved = addresses != self._addresses
-        # State tensors are ours, so beside a kernel, where the host's time counts, those that
-        # stay where they are are trusted to stay as they are.
-        if (moved or self._aten) and not self._state_fits(*written[count:]):
+        addresses = list(map(self._address, params))
+        if operands.sealed and addresses == self._param_addresses:
+            return True
+
+        state = operands.written[self._count :]
+        if not self._state_fits(*state):
             return False
-        if moved:
+        addresses += map(self._address, state)
+        if addresses != self._addresses:
             if self._aliasing_of(addresses) != self._aliasing:
                 return False
             self._point_at(addresses)
-        return self._survey() == self._surroundings
+        return True
 
     def run(self, operands: Operands) -> Tensor | None:
         """Steps the operands that were last accepted, or that the plan was made from.
@@ -133,6 +134,9 @@ class Plan:
     def advance_versions(self, operands: Operands) -> None:
         """Tells autograd which of `operands` a step wrote."""
         written, grads = operands.written, operands.grads
+        if operands.sealed:
+            # Nothing has saved the state, and its counters advanced once since anyone read them.
+            written = written[: self._count]
         if not self._complete:
             present = [grad is not None for grad in grads]
             written = list(compress(written, map(present.__getitem__, self._owners)))
@@ -209,10 +213,11 @@ class Plan:
         return absent, [last[address] for address in addresses[: self._count]]
 
     def _point_at(self, addresses: list[int]) -> None:
-        self._addresses = []  # Should an upload fail, the next step sends them all again.
+        # Should an upload fail, the next step sends them all again.
+        self._addresses = self._param_addresses = []
         for launch in self._launches:
             launch.table.point_at(addresses)
-        self._addresses = addresses
+        self._addresses, self._param_addresses = addresses, addresses[: self._count]
 
     def _gradient_addresses(self, operands: Operands) -> bytes:
         grads: list[Any] = operands.grads
@@ -235,7 +240,7 @@ def _with_stand_ins(operands: Operands) -> list[Tensor]:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if isinstance(tensor, Tensor) and internals.is_ordinary(tensor) else 0
+    return tensor.data_ptr() if internals.is_ordinary(tensor) else 0
 
 
 def _is_freed(tensor: Tensor) -> bool:

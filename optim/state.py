@@ -18,7 +18,7 @@ State = dict[str, Any]
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-def completed(groups: list[Group], state: Mapping[Tensor, State]) -> dict[Tensor, State]:
+def completed_state(groups: list[Group], state: Mapping[Tensor, State]) -> dict[Tensor, State]:
     """The state that a step needs, sharing the tensors that exist. `state` is not changed."""
     result = {}
     for index, group in enumerate(groups):

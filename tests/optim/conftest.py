@@ -5,7 +5,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.harness.depth import DEEP
 from truefold import compat, optim
+from truefold.compat.torch_internals import optimizer as internals
+from truefold.optim import aten
 
 
 class Route(NamedTuple):
@@ -30,12 +33,16 @@ def cpu(monkeypatch):
 
 
 @pytest.fixture
-def gpu_without_triton():
+def accelerator(monkeypatch):
+    """Our code for a device that has no kernel and must not be waited for. The CPU can act one."""
+    # torch's fused step on a GPU is less exact than these tests ask, and has a test of its own.
+    monkeypatch.setattr(internals, "HAS_FUSED_ADAM", False)
+    monkeypatch.setattr(aten, "is_host", lambda device: False)
     with compat.override(triton=False):
-        yield Route("aten", torch.device("cuda", torch.cuda.current_device()))
+        yield Route("aten", torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
 
 
-@pytest.fixture(params=["kernel", "cpu", pytest.param("gpu_without_triton", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["kernel", "cpu", *["accelerator"] * (DEEP or torch.cuda.is_available())])
 def route(request):
     return request.getfixturevalue(request.param)
 

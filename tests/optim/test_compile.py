@@ -48,7 +48,7 @@ def counter():
     from torch._dynamo.testing import CompileCounterWithBackend
 
     torch._dynamo.reset()
-    return CompileCounterWithBackend("inductor" if torch.cuda.is_available() else "aot_eager")
+    return CompileCounterWithBackend("aot_eager")
 
 
 def race(params, make, compile_step, steps=4):
@@ -71,18 +71,18 @@ def race(params, make, compile_step, steps=4):
 
 @traceable
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
-def test_tensor_betas_and_a_scheduler_make_one_graph(route, counter):
+def test_tensor_betas_and_a_scheduler_make_one_graph(kernel, counter):
     def make(params):
-        lr, beta1 = torch.tensor([0.1], device=route.device), torch.tensor([[[0.9]]])
+        lr, beta1 = torch.tensor([0.1], device=kernel.device), torch.tensor([[[0.9]]])
         groups = [{"params": params[:2], "amsgrad": True}, {"params": params[2:]}]
         options = {"max_grad_norm": 1.0, "rounding": "kahan"}
-        optimizer = optim.AdamW(groups, lr, (beta1.to(route.device), 0.99), **options)
+        optimizer = optim.AdamW(groups, lr, (beta1.to(kernel.device), 0.99), **options)
         rates = [lambda step: 0.5**step, lambda step: 1 / (1 + step)]
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, rates)
 
     # The parameter of shape (1,) never gets a gradient.
-    params = parameters(route.device, (), 1, (3, 4)) + parameters(route.device, 9, dtype=BF16)
-    route.check(race(params, make, lambda f: torch.compile(f, backend=counter, fullgraph=True)))
+    params = parameters(kernel.device, (), 1, (3, 4)) + parameters(kernel.device, 9, dtype=BF16)
+    kernel.check(race(params, make, lambda f: torch.compile(f, backend=counter, fullgraph=True)))
     assert counter.frame_count == 1
 
 

@@ -15,12 +15,12 @@ from tests.optim.reference import (
     parameters,
     twins,
 )
-from truefold import optim
+from truefold import compat, optim
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=["kernel", "gpu_without_triton"])
+@pytest.fixture(params=["kernel", "accelerator"])
 def gpu(request):
     return request.getfixturevalue(request.param)
 
@@ -223,6 +223,22 @@ def test_parameters_on_the_cpu_and_the_gpu_share_one_norm(kernel):
     shadow.check()
     assert [part.route for part in optim.explain(shadow.optimizer)] == ["aten", "gpu"]
     assert shadow.optimizer.grad_norm.is_cuda
+
+
+def test_without_triton_it_is_torchs_fused_step():
+    results = []
+    for make in (optim.AdamW, torch.optim.AdamW):
+        torch.manual_seed(0)
+        params = parameters("cuda", 5000, (3, 3))
+        optimizer, scaler = make(params, fused=True), torch.amp.GradScaler("cuda")
+        for factor in (1.0, float("inf"), 2.0):
+            optimizer.zero_grad()
+            scaler.scale(sum((param * param).sum() for param in params) * factor).backward()
+            with compat.override(triton=False):
+                scaler.step(optimizer)
+            scaler.update()
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
 
 
 def test_steps_on_other_streams(kernel):
