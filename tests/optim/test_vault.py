@@ -42,7 +42,7 @@ def run(kernel, monkeypatch):
 def test_untouched_state_is_sealed_until_it_is_asked_for(run):
     assert run.steps(3)
     state = run.optimizer.state[run.params[0]]
-    state["exp_avg"] = state["exp_avg"].t().contiguous().t()
+    state["exp_avg"] = state["exp_avg"].t().contiguous().t().clone()
     version = state["exp_avg_sq"]._version
     del state
     assert not run.steps(1)
