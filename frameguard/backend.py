@@ -25,14 +25,14 @@ class _GuardedBackend:
     def __call__(
         self, graph: torch.fx.GraphModule, example_inputs: Any, **options: Any
     ) -> Callable[..., Any]:
-        # Read first: a compiler may rewrite the graph in place.
+        # Read first: a compiler may rewrite the graph, and the list of inputs, in place.
         watch = Watch(footprint_of(graph, process_wide=self.process_wide))
+        inputs = len(example_inputs)
         compiled = self.compiler(graph, example_inputs, **options)
         if not watch.plan.states or not callable(compiled):
             return compiled
-        arity = 1 if state_dynamo.is_boxed(compiled) else len(example_inputs)
         return state_dynamo.wrap_compiled(
-            compiled, lambda inner: guard_compiled(inner, watch, arity)
+            compiled, lambda inner: guard_compiled(inner, watch, state_dynamo.arity(inner, inputs))
         )
 
     def reset(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
@@ -93,9 +94,16 @@ def wrap_compiled(
     return wrapper
 
 
-def is_boxed(function: object) -> bool:
+def _is_boxed(function: object) -> bool:
     """Whether `function` takes one list of arguments, which it may empty to free them early."""
     return bool(getattr(function, "_boxed_call", False))
+
+
+def arity(compiled: object, inputs: int) -> int:
+    """How many arguments to expect in a call of what was compiled from a graph of `inputs`."""
+    # AOTAutograd's result takes *args, but inherits the boxed mark from what it wraps.
+    spread = isinstance(compiled, FunctionType) and compiled.__code__.co_flags & inspect.CO_VARARGS
+    return 1 if _is_boxed(compiled) and not spread else inputs
 
 
 def wrapper_attributes(function: object) -> Mapping[str, Any]:
@@ -106,6 +114,6 @@ def wrapper_attributes(function: object) -> Mapping[str, Any]:
     """
     own = vars(function) if isinstance(function, FunctionType) else {}
     attributes = {name: value for name, value in own.items() if "_torchdynamo" not in name}
-    if is_boxed(function):
+    if _is_boxed(function):
         attributes["_boxed_call"] = True
     return attributes

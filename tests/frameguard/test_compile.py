@@ -2,6 +2,7 @@
 
 import doctest
 import sys
+import traceback
 
 import pytest
 import torch
@@ -220,6 +221,16 @@ class TestCompile:
         function = TRACED["no_grad"][0]
         bare, safe = (torch.compile(function, backend=b) for b in (backend, wrap_backend(backend)))
         scenes.prove(SCENES["no_grad"], bare, safe, repair)
+
+    @pytest.mark.parametrize("name", ["eager", "aot_eager"])
+    def test_the_guard_is_a_single_frame(self, name):
+        def files(backend):
+            with lookup_fails() as caught:
+                torch.compile(TRACED["no_grad"][0], backend=backend)(X, BAD)
+            return [frame.filename for frame in traceback.extract_tb(caught.tb)]
+
+        ours = files(wrap_backend(name))
+        assert "<frameguard>" in ours and len(ours) == len(files(name)) + 1
 
     def test_equal_backends_share_compiled_code(self):
         graphs = []
