@@ -184,23 +184,23 @@ class Adam(internals.OptimizerBase):
         groups, stepper = self.param_groups, self._stepper
         self._tell_schedulers()
         self._follow_shared_values()
-        recorded = self._differentiable()
-        if not any(recorded):
-            operands = self._vault.operands(groups, self._scaling())
-            if operands is not None and stepper.repeat(operands):
-                return
+        completed: dict[Tensor, State] = {}
 
-        # New state joins the optimizer only once the step has succeeded.
-        completed = completed_state(groups, self.state)
-        operands = gather(groups, completed, self._scaling())
-        assert operands is not None
-        if any(recorded):
-            stepper.grad_norm = autograd_route.step(operands, recorded)
+        def complete() -> Operands:
+            completed.update(completed_state(groups, self.state))
+            operands = gather(groups, completed, self._scaling())
+            assert operands is not None
+            return operands
+
+        if any(recorded := self._differentiable()):
+            stepper.grad_norm = autograd_route.step(complete(), recorded)
         else:
-            stepper.start(operands)
-        self._adopt(completed)
-        if capture.in_progress():
-            stepper.captured.append((operands.written, operands.hyperparameters))
+            stepper.step(self._vault.operands(groups, self._scaling()), complete)
+        if completed:
+            # New state joins the optimizer only once the step has succeeded.
+            self._adopt(completed)
+            if capture.in_progress():
+                stepper.captured.append((completed, [dict(group) for group in groups]))
 
     def _traced_step(self) -> None:
         self._create_state_outside_graph()

@@ -43,10 +43,9 @@ def step(operands: Operands) -> Tensor | None:
     stepper = _stepper(
         count, _identity(operands.written[0]), _identity(operands.written[count - 1])
     )
-    if not stepper.repeat(operands):
-        stepper.start(operands)
-        _captured.extend(stepper.captured)
-        stepper.captured.clear()
+    stepper.step(operands, lambda: operands)
+    while stepper.captured:
+        _captured.append(stepper.captured.pop())
     return stepper.grad_norm
 
 

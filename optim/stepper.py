@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,21 +30,19 @@ class Stepper:
         self.grad_norm: Tensor | None = None
         self.captured: list[object] = []
 
-    def repeat(self, operands: Operands) -> bool:
-        """Steps by the last plan and returns True, or changes nothing and returns False."""
-        plan = self._plan
-        if plan is None or capture.in_progress():
-            return False
-        local, shards = _localize(operands) if plan.shards else (operands, None)
-        if shards != plan.shards or not plan.accepts(local):
-            return False
-        self._run(plan, local, operands)
-        return True
+    def step(self, operands: Operands | None, complete: Callable[[], Operands]) -> None:
+        """Steps `operands` by the last plan if it fits, and else `complete()` by a new one."""
+        plan, capturing = self._plan, capture.in_progress()
+        # Moving a gradient is a collective. It must not happen again on a rank that replans alone.
+        local_grads: dict[int, Tensor] = {}
+        if operands is not None and plan is not None and not capturing:
+            local, shards = _localize(operands, local_grads) if plan.shards else (operands, None)
+            if shards == plan.shards and plan.accepts(local):
+                self._run(plan, local, operands)
+                return
 
-    def start(self, operands: Operands) -> None:
-        """Steps by a new plan."""
-        local, shards = _localize(operands)
-        capturing = capture.in_progress()
+        operands = complete()
+        local, shards = _localize(operands, local_grads)
         if capturing:
             _check_capturable(local)
         plan = Plan(local, shards)
@@ -64,34 +61,36 @@ class Stepper:
             plan.advance_versions(operands)
 
 
-def _localize(operands: Operands) -> tuple[Operands, Sequence[Shard | None] | None]:
+def _localize(
+    operands: Operands, local_grads: dict[int, Tensor]
+) -> tuple[Operands, Sequence[Shard | None] | None]:
     """`operands` with each DTensor's local part in its place, and the parameters' shards."""
     dtensor = sharding.dtensor_classes()
-    written, structure = operands.written, operands.structure
-    params = written[: len(structure.groups)]
+    structure = operands.structure
+    params = operands.written[: len(structure.groups)]
     if not dtensor or not any(isinstance(param, dtensor) for param in params):
         return operands, None
     shards = [sharding.shard_of(param) if isinstance(param, dtensor) else None for param in params]
 
-    def local(tensor: Any, owner: int, *, is_written: bool) -> Any:
-        if shards[owner] is None or not isinstance(tensor, dtensor):
-            return tensor
-        param: Any = params[owner]
-        given: Any = tensor
-        if is_written and given.placements != param.placements:
-            raise RuntimeError(
-                f"cannot step {structure.name(owner)}: it is placed as {param.placements}, "
-                f"but its state as {given.placements}"
-            )
-        return sharding.local_part(tensor, param)
+    written = []
+    for tensor, owner in zip(operands.written, structure.owners(), strict=True):
+        if shards[owner] and isinstance(tensor, dtensor):
+            if not sharding.placed_alike(tensor, params[owner]):
+                name = structure.name(owner)
+                raise RuntimeError(f"cannot step {name}: its state is sharded in another way")
+            tensor = sharding.local_part(tensor)
+        written.append(tensor)
 
-    owners = structure.owners()
-    return operands._replace(
-        written=[
-            local(x, owner, is_written=True) for x, owner in zip(written, owners, strict=True)
-        ],
-        grads=[local(grad, owner, is_written=False) for owner, grad in enumerate(operands.grads)],
-    ), shards
+    grads = []
+    for grad, param, shard, position in zip(
+        operands.grads, params, shards, structure.positions, strict=True
+    ):
+        if shard and isinstance(grad, dtensor):
+            if position not in local_grads:
+                local_grads[position] = sharding.local_part(sharding.placed_like(grad, param))
+            grad = local_grads[position]
+        grads.append(grad)
+    return operands._replace(written=written, grads=grads), shards
 
 
 def _check_capturable(operands: Operands) -> None:

@@ -53,33 +53,41 @@ def shard_of(tensor: Any) -> Shard:
     Raises:
         ValueError: The tensor is a sum that is still to be taken across ranks.
     """
-    return _shard(tensor._spec, type(tensor).__module__)
+    shape, offset, dims = _locate(tensor._spec, type(tensor).__module__)
+    return Shard(shape, offset, Spread(tensor._spec.mesh, dims) if dims else None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _shard(spec: Any, home: str) -> Shard:
+def _locate(spec: Any, home: str) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     if any(placement.is_partial() for placement in spec.placements):
         raise ValueError(f"a parameter must be sharded or replicated, but is {spec.placements}")
+    if spec.mesh.get_coordinate() is None:
+        return tuple(spec.shape), (0,) * len(spec.shape), ()
     package = next(name for name in _MODULES if home.startswith(name))
     locate = importlib.import_module(f"{package}._utils").compute_local_shape_and_global_offset
-    if spec.mesh.get_coordinate() is None:
-        return Shard(tuple(spec.shape), (0,) * len(spec.shape), None)
     _, offset = locate(spec.shape, spec.mesh, spec.placements)
     dims = tuple(i for i, placement in enumerate(spec.placements) if not placement.is_replicate())
-    return Shard(tuple(spec.shape), tuple(offset), Spread(spec.mesh, dims) if dims else None)
+    return tuple(spec.shape), tuple(offset), dims
 
 
-def local_part(tensor: Any, like: Any) -> Tensor:
-    """The part of a DTensor that lines up with the local part of `like`.
+def placed_alike(first: Any, second: Any) -> bool:
+    """Whether the local parts of two DTensors line up."""
+    one, other = first._spec, second._spec
+    return one is other or (one.placements == other.placements and one.mesh == other.mesh)
 
-    It is the tensor's own memory if the two are placed alike, and else a copy.
-    """
-    if tensor._spec.placements == like._spec.placements:
-        local = tensor._local_tensor
-    else:
-        local = tensor.detach().redistribute(like.device_mesh, like.placements)._local_tensor
+
+def placed_like(tensor: Any, model: Any) -> Any:
+    """`tensor` itself if it is placed as `model` is, and else a copy that is: a collective."""
+    if placed_alike(tensor, model):
+        return tensor
+    return tensor.detach().redistribute(model.device_mesh, model.placements)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """A DTensor's own memory on this rank."""
+    local = tensor._local_tensor
     # The result of a collective is a wrapper until it has been waited for.
-    part: Tensor = local.wait() if hasattr(local, "wait") else local
+    part: Tensor = local if type(local) is Tensor or not hasattr(local, "wait") else local.wait()
     return part
 
 

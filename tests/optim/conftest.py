@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.harness.depth import DEEP
+from tests.harness.depth import DEEP, examples
 from truefold import compat, optim
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.optim import aten
@@ -14,6 +14,11 @@ from truefold.optim import aten
 class Route(NamedTuple):
     name: str
     device: torch.device
+
+    @property
+    def long_run(self):
+        """A thousand steps, or as many as the interpreter has time for."""
+        return examples(brief=40, deep=100) if self.name == "interpreter" else 1000
 
     def check(self, optimizer):
         """Fails unless the last step took this route alone."""

@@ -145,6 +145,24 @@ def test_a_compiled_training_step_with_a_grad_scaler(cpu, counter):
 
 
 @traceable
+def test_a_compiled_closure(cpu, counter):
+    def train(wrap):
+        param = torch.ones(4, requires_grad=True)
+        optimizer = optim.AdamW([param], lr=0.1)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = (param * param).sum()
+            loss.backward()
+            return loss
+
+        step = wrap(optimizer.step)
+        return [step(closure).detach() for _ in range(3)], everything(optimizer)
+
+    assert_same_bits(train(lambda f: torch.compile(f, backend=counter)), train(lambda f: f))
+
+
+@traceable
 def test_where_the_step_cannot_be_traced_it_runs_eagerly(cpu, counter, monkeypatch):
     monkeypatch.setattr(internals, "STEP_IS_TRACEABLE", False)
     params = parameters("cpu", 5)

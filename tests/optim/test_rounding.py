@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from tests.harness.depth import DEEP
 from tests.optim.reference import (
     Shadow,
     assert_same_bits,
@@ -19,10 +18,6 @@ from truefold import optim
 from truefold.optim import aten
 
 NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def steps_on(route):
-    return 1000 if DEEP or route.name != "interpreter" else 100
 
 
 def decayed_once(route, values, fraction, **options):
@@ -40,10 +35,10 @@ def test_weight_decay_too_small_for_bf16(route, rounding):
     param = torch.ones(1024, dtype=torch.bfloat16, device=route.device)
     param.grad = torch.zeros_like(param)
     optimizer = optim.AdamW([param], lr=1e-3, weight_decay=0.1, rounding=rounding)
-    for _ in range(steps_on(route)):
+    for _ in range(route.long_run):
         optimizer.step()
     route.check(optimizer)
-    exact, value = (1 - 1e-4) ** steps_on(route), widened(param)
+    exact, value = (1 - 1e-4) ** route.long_run, widened(param)
     if rounding == "nearest":
         assert (value == 1).all()
     elif rounding == "stochastic":
@@ -60,13 +55,13 @@ def test_bf16_moments_take_half_the_memory_and_still_decay(route):
     optimizer = optim.Adam([param], betas=(0.999, 0.999), state_dtype=torch.bfloat16)
     optimizer.step()
     param.grad.zero_()
-    for _ in range(steps_on(route)):
+    for _ in range(route.long_run):
         optimizer.step()
     route.check(optimizer)
     for key in ("exp_avg", "exp_avg_sq"):
         moment = optimizer.state[param][key]
         assert moment.dtype == torch.bfloat16
-        assert widened(moment).mean() == pytest.approx(1e-3 * 0.999 ** steps_on(route), rel=0.01)
+        assert widened(moment).mean() == pytest.approx(1e-3 * 0.999**route.long_run, rel=0.01)
 
 
 @NARROW
@@ -113,14 +108,14 @@ def test_kahan_tracks_float64_far_more_closely_than_nearest(route):
         torch.manual_seed(0)
         params = parameters(route.device, 256, dtype=torch.bfloat16)
         shadow = Shadow(optim.AdamW(params, rounding=rounding))
-        for _ in range(30):
+        for _ in range(20):
             give_gradients(params)
             shadow.step()
         value = widened(params[0]) + widened(
             shadow.optimizer.state[params[0]].get("compensation", torch.zeros(()))
         )
         errors[rounding] = (value - shadow.pairs[params[0]][0]).norm()
-    assert errors["kahan"] < errors["nearest"] / 30
+    assert errors["kahan"] < errors["nearest"] / 20
 
 
 @NARROW

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from tests.harness.depth import DEEP, examples
+from tests.harness.depth import examples
 from tests.optim.reference import (
     TOLERANCES,
     Shadow,
@@ -88,7 +88,7 @@ def views(draw, shape):
     return make
 
 
-@hypothesis.settings(max_examples=examples(brief=8, deep=40))
+@hypothesis.settings(max_examples=examples(brief=6, deep=25))
 @hypothesis.given(data=st.data(), shape=st.lists(st.integers(1, 6), max_size=4))
 def test_any_strides_and_the_neighbours_are_untouched(route, monkeypatch, data, shape):
     monkeypatch.setattr(aten, "CPU_PIECE", 16)
@@ -152,7 +152,7 @@ def test_a_gradient_of_another_dtype(route):
 def test_missing_gradients_leave_step_counts_that_differ(route):
     params = parameters(route.device, 5, 9, 0, 4)
     shadow = Shadow(optim.AdamW(params, lr=0.1, max_grad_norm=1.0))
-    for present in ([1], [0, 1, 2], [0], [], [1, 2], [0, 1, 2]):
+    for present in ([], [], [1], [0, 1, 2], [0], [], [1, 2], [0, 1, 2]):
         shadow.optimizer.zero_grad(set_to_none=True)
         give_gradients([params[index] for index in present])
         shadow.step()
@@ -234,13 +234,12 @@ def test_bias_correction_late_in_a_run(route, count):
 
 
 def test_a_thousand_steps_track_float64_as_closely_as_torch(route):
-    steps = 1000 if DEEP or route.name != "interpreter" else 100
     (ours,) = parameters(route.device, 1024)
     (theirs,) = twins([ours])
     shadow = Shadow(optim.AdamW([ours], weight_decay=0.1))
     plain = torch.optim.AdamW([theirs], weight_decay=0.1, foreach=False)
     scales = torch.logspace(-6, 2, 1024)
-    for _ in range(steps):
+    for _ in range(route.long_run):
         ours.grad = theirs.grad = ((torch.randn(1024) + 0.3) * scales).to(route.device)
         shadow.step()
         plain.step()

@@ -116,6 +116,9 @@ def unreduced_gradient(route):
         optimizer = optim.AdamW([param], lr=0.1, max_grad_norm=1.0)
         optimizer.step()
         version = param._version
+        if dist.is_initialized() and dist.get_rank() == 1:
+            # This rank alone must make a new plan, and must not sum the gradient twice for it.
+            optimizer.param_groups[0]["seed"] = 1
         optimizer.step()
         assert param._version > version
         return outcome(optimizer, [optimizer.grad_norm])
