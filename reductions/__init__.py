@@ -9,6 +9,8 @@ On an NVIDIA GPU each call runs our kernels. Anywhere else it runs torch's own o
 tensor([1])
 """
 
+from truefold.reductions.fusion import fuse
+from truefold.reductions.lazy import NotFusable
 from truefold.reductions.inspection import Explanation, explain, precompile
 from truefold.reductions.operations import (
     all,
@@ -36,6 +38,8 @@ from truefold.reductions.operations import (
 
 __all__ = [
     "Explanation",
+    "NotFusable",
+    "fuse",
     "all",
     "amax",
     "amin",

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from truefold.compat import routes
+from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
 from truefold.reductions.computation import Computation
 from truefold.reductions.expression import COMPUTE_TYPES
@@ -56,7 +57,23 @@ def may_have_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and routes.interpreting())
 
 
-def admit(tensors: Sequence[object]) -> torch.device:
+def routes_key() -> tuple[str, bool]:
+    """All that decides a device's route."""
+    return features().fingerprint, routes.interpreting()
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Where the tensor's values are. A meta tensor has only an offset."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and not tensor.is_meta:
+        raise NoKernel("the tensor is empty, or its values are not in memory as they stand")
+    return address
+
+
+def admit(tensors: Sequence[object], check_route: bool = True) -> torch.device:
     """The device of `tensors`, if kernels can read them all.
 
     Raises:
@@ -68,7 +85,7 @@ def admit(tensors: Sequence[object]) -> torch.device:
     if len(devices) != 1:
         raise NoKernel(f"the tensors are on {len(devices)} devices")
     (device,) = devices
-    if not is_inspected() and (route := routes.choose(device)).name == "aten":
+    if check_route and not is_inspected() and (route := routes.choose(device)).name == "aten":
         raise NoKernel(route.reason)
     return device
 
@@ -82,13 +99,7 @@ def _device(tensor: object) -> torch.device:
         raise NoKernel(f"there is no kernel for {tensor.dtype}")
     if tensor.numel() == 0:
         raise NoKernel("the tensor is empty")
-    if tensor.is_neg() or not (tensor.is_meta or _has_memory(tensor)):
-        raise NoKernel("the tensor's values are not in memory as they stand")
+    if tensor.is_neg():
+        raise NoKernel("the tensor is a negated view")
+    address_of(tensor)
     return tensor.device
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    try:
-        return tensor.data_ptr() != 0
-    except RuntimeError:
-        return False

@@ -95,7 +95,7 @@ class Operation:
     def describe(self, spec: TensorSpec, call: Call) -> Computation:
         computation = Computation(self.name, spec.sizes, call.dims, [spec])
         x = convert(computation.load(0, spec.strides), call.dtype)
-        values = self.formula(Row(computation), x, call.parameter)
+        values = self.formula(Row(computation, call.dims), x, call.parameter)
         for value, dtype in zip(values, self.result_types(call), strict=True):
             if self.elementwise:
                 computation.store_elements(value, dtype)
@@ -148,7 +148,7 @@ def _logsumexp(x: torch.Tensor, given: Arguments) -> torch.Tensor:
 
 def _spread(row: Row, x: Node, correction: float, root: bool, mean: bool) -> Results:
     variance = formulas.variance(row, x, correction)
-    spread = apply("sqrt", variance) if root else variance
+    spread = apply("root", variance) if root else variance
     return [spread, formulas.mean_beside_variance(row, x)] if mean else [spread]
 
 

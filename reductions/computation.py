@@ -1,19 +1,20 @@
 """An expression, and the sizes and strides that it runs over.
 
 Sizes may be ints or symbolic. From here to the plan, they are only added, multiplied, divided
-and compared, so a symbolic size records as guards exactly when the plan holds.
+and compared, so a symbolic size records as guards exactly when the plan holds. A question whose
+"no" is always safe goes through `known`, which a symbolic caller can answer with no guard.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from truefold.reductions.expression import COMPUTE_TYPES, Node, Number, cast, node
+from truefold.reductions.expression import COMPUTE_TYPES, Node, Number, cast, node, walk
 
 ITEM_BYTES = {
     dtype: 1 if dtype is torch.bool else info(dtype).bits // 8
@@ -23,6 +24,8 @@ ITEM_BYTES = {
 
 # Short of 2**31, since a kernel counts up to the end of its last block.
 INT32_LIMIT = 2**31 - 2**24
+
+Known = Callable[[bool], bool]
 
 
 class TensorSpec(NamedTuple):
@@ -69,6 +72,7 @@ class Computation:
     reduced: tuple[int, ...]
     inputs: Sequence[TensorSpec]
     serial: int | None = None
+    known: Known = bool
     outputs: list[TensorSpec] = field(default_factory=list)
     accesses: list[Access] = field(default_factory=list)
     numbers: list[tuple[Number, torch.dtype]] = field(default_factory=list)
@@ -82,12 +86,18 @@ class Computation:
     def spec(self, buffer: int) -> TensorSpec:
         return [*self.inputs, *self.outputs][buffer]
 
+    def used_accesses(self) -> list[Access]:
+        """The accesses. One that no store needs stands still, so that it constrains nothing."""
+        nodes = walk(value for _, value in self.stores)
+        used = {access for access, _ in self.stores} | {access_of(each) for each in nodes}
+        still = Access(None, (0,) * len(self.sizes))
+        return [each if number in used else still for number, each in enumerate(self.accesses)]
+
     def number(self, value: Number, dtype: torch.dtype) -> Node:
         """A value passed at launch, so that another value needs no other kernel."""
         dtype = COMPUTE_TYPES[dtype]
         passed = torch.int32 if dtype is torch.bool else dtype
-        self.numbers.append((value, passed))
-        return cast(node("number", (), passed, len(self.numbers) - 1), dtype)
+        return cast(node("number", (), passed, _place(self.numbers, (value, passed))), dtype)
 
     def load(
         self,
@@ -109,9 +119,17 @@ class Computation:
 
     def iota(self, strides: Sequence[int], offset: int = 0) -> Node:
         """The sum of each axis's index times its stride."""
-        span = offset + sum((n - 1) * s for n, s in zip(self.sizes, strides, strict=True))
-        dtype = torch.int32 if span < INT32_LIMIT else torch.int64
+        dtype = self.counter(self.span(strides, offset))
         return node("iota", (), dtype, self._access(None, strides, offset))
+
+    def span(self, strides: Sequence[int], offset: int) -> int:
+        """How far from zero a walk can get."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.sizes, strides, strict=True))
+        return reach + (0 if self.known(offset < 0) else offset)
+
+    def counter(self, largest: int) -> torch.dtype:
+        """The narrowest type that counts to `largest`."""
+        return torch.int32 if self.known(largest < INT32_LIMIT) else torch.int64
 
     def strides_over(self, axes: Sequence[int]) -> tuple[int, ...]:
         """The walk over a contiguous tensor whose dims are these `axes`."""
@@ -136,13 +154,27 @@ class Computation:
         self.store(value, spec, spec.strides)
 
     def _access(self, buffer: int | None, strides: Sequence[int], offset: int) -> int:
-        access = Access(buffer, tuple(strides), offset)
-        # By text, since comparing symbolic strides would add a guard that nothing needs.
-        known = [repr(each) for each in self.accesses]
-        if repr(access) in known:
-            return known.index(repr(access))
-        self.accesses.append(access)
-        return len(known)
+        return _place(self.accesses, Access(buffer, tuple(strides), offset))
+
+
+def access_of(value: Node) -> int | None:
+    """The access that a load or an iota makes."""
+    return value.detail[0] if value.op == "load" else value.detail if value.op == "iota" else None  # type: ignore[no-any-return]
+
+
+def is_one(size: int) -> bool:
+    """A symbolic size is not: treating it as any size is right when it is 1, too."""
+    return isinstance(size, int) and size == 1
+
+
+def _place(items: list[Any], item: object) -> int:
+    """Where `item` is in `items`, after adding it if it is new."""
+    # By text, since comparing symbolic sizes would add a guard that nothing needs.
+    texts = [repr(each) for each in items]
+    if repr(item) in texts:
+        return texts.index(repr(item))
+    items.append(item)
+    return len(texts)
 
 
 def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:

@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from truefold.reductions.addressing import Addresser
 from truefold.reductions.expression import Node, apply, cast, const, group, is_nan, where
-from truefold.reductions.records import Across, Combine, Reduction, State, sum_of_bits
+from truefold.reductions.records import Across, Combine, Members, Reduction, State, sum_of_bits
 from truefold.reductions.spelling import Shape, Writer, identifier, name, shape_of
 
 T = TypeVar("T")
 
 _BUILT_IN = {"add": "sum", "max": "max", "min": "min", "maximum": "max", "minimum": "min"}
-
-
-@dataclass(frozen=True)
-class _Members:
-    across: Callable[[Across, Node], Node]
-    length: Node | None = None
 
 
 class Folder:
@@ -40,7 +33,7 @@ class Folder:
         if combine:
             return _tree(states, combine)
         assert reduction.fold
-        members = _Members(lambda op, value: _each(op, _members(value, len(states))))
+        members = Members(lambda op, value: _each(op, _members(value, len(states))))
         return reduction.fold(_grouped(states), members) if len(states) > 1 else states[0]
 
     def across_lanes(
@@ -65,7 +58,7 @@ class Folder:
             return _each(op, [self._lanes(op, each, lanes) for lanes, each in runs])
 
         assert reduction.fold
-        return self.keep(reduction, reduction.fold(_grouped(states), _Members(across, length)))
+        return self.keep(reduction, reduction.fold(_grouped(states), Members(across, length)))
 
     def keep(self, reduction: Reduction, state: State) -> State:
         hints = map(identifier, reduction.fields)
@@ -96,7 +89,7 @@ class Folder:
                 reduction.name, reduction.fields, reduction.combine, state, lanes
             )
         state = self.keep(reduction, state)
-        members = _Members(lambda op, value: self._lanes(op, value, lanes))
+        members = Members(lambda op, value: self._lanes(op, value, lanes))
         if reduction.fold:
             return reduction.fold(state, members)
         # Any other combine meets the lanes one at a time, each picked out by mask-and-sum.

@@ -8,22 +8,21 @@ from dataclasses import dataclass
 import torch
 
 from truefold.reductions import records
-from truefold.reductions.computation import INT32_LIMIT, Computation
+from truefold.reductions.computation import Computation
 from truefold.reductions.expression import Node, apply, cast, is_finite, is_inf, where
 from truefold.reductions.records import Reduction, State
 
 
 @dataclass(frozen=True)
 class Row:
-    """What a formula reduces over: a computation's reduced axes, or its serial one."""
+    """What a formula reduces over: a computation's reduced axes, its serial one, or none."""
 
     computation: Computation
-    serial: bool = False
+    axes: tuple[int, ...]
 
     @property
-    def axes(self) -> tuple[int, ...]:
-        serial = self.computation.serial
-        return (serial,) if self.serial and serial is not None else self.computation.reduced
+    def serial(self) -> bool:
+        return self.computation.serial in self.axes
 
     @property
     def length(self) -> int:
@@ -35,13 +34,11 @@ class Row:
 
     def count(self, dtype: torch.dtype) -> Node:
         """The row's length, as a value."""
-        narrow = self.length < INT32_LIMIT
-        return cast(
-            self.computation.number(self.length, torch.int32 if narrow else torch.int64), dtype
-        )
+        counter = self.computation.counter(self.length)
+        return cast(self.computation.number(self.length, counter), dtype)
 
     def fold(self, reduction: Reduction, *values: Node) -> State:
-        return reduction(*values, serial=self.serial)
+        return reduction(*values, serial=self.serial) if self.axes else reduction.of_one(*values)
 
 
 def total(row: Row, x: Node) -> Node:
@@ -70,7 +67,7 @@ def extremum(row: Row, x: Node, largest: bool) -> tuple[Node, Node]:
 
 
 def count_nonzero(row: Row, x: Node) -> Node:
-    counter = torch.int32 if row.length < INT32_LIMIT else torch.int64
+    counter = row.computation.counter(row.length)
     return cast(total(row, cast(cast(x, torch.bool), counter)), torch.int64)
 
 
@@ -110,7 +107,7 @@ def log_softmax(row: Row, x: Node) -> Node:
 def vector_norm(row: Row, x: Node, order: float) -> Node:
     size = apply("abs", x)
     if order == 2:
-        return apply("sqrt", total(row, x * x))
+        return apply("root", total(row, x * x))
     if order == 1:
         return total(row, size)
     if order == 0:

@@ -16,6 +16,7 @@ import torch
 from truefold.compat.kernel import KernelSource
 from truefold.reductions.addressing import ALWAYS, Addresser, Argument, Place, Reach
 from truefold.reductions.blueprint import Blueprint
+from truefold.reductions.computation import access_of
 from truefold.reductions.expression import Node, apply, cast, const, rebuild, walk, where
 from truefold.reductions.folding import Folder
 from truefold.reductions.records import State
@@ -211,8 +212,8 @@ class _Kernel:
         if value.op == "fold":
             return Reach.ROW
         reach = functools.reduce(Reach.__or__, (self._reach[arg] for arg in value.args), Reach.NONE)
-        if value.op in ("load", "iota"):
-            reach |= self._at.reach(value.detail[0] if value.op == "load" else value.detail)
+        if (access := access_of(value)) is not None:
+            reach |= self._at.reach(access)
         return reach & ~Reach.SERIAL if value.op == "serial" else reach
 
     def _element_stores(self) -> list[tuple[int, Node]]:
@@ -262,6 +263,8 @@ class _Kernel:
                 self._states[folded] = self._merge_partials(folded)
             return self._states[folded][value.detail]  # type: ignore[no-any-return]
         args = [known(arg) for arg in value.args]
+        if value.op == "detach":
+            return args[0]
         if value.op == "number":
             return self._at.argument(("number", value.detail), "scalar", value.dtype)
         if value.op == "iota":

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truefold.reductions.computation import INT32_LIMIT, ITEM_BYTES, Computation
+from truefold.reductions.computation import INT32_LIMIT, ITEM_BYTES, Computation, Known, is_one
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Layout:
     item_bytes: int
     aligned: tuple[bool, ...]
     wide: bool
+    known: Known
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -48,74 +49,80 @@ class Layout:
     def length(self) -> int:
         return math.prod(axis.size for axis in self.reduced)
 
+    def moves(self, access: int, axis: Axis) -> bool:
+        return not self.known(axis.strides[access] == 0)
+
+    def is_dense(self, access: int, axis: Axis) -> bool:
+        return self.known(axis.strides[access] == 1)
+
     def across_rows(self, access: int) -> bool:
         """Whether neighbours in memory belong to different rows."""
         if not self.kept or not self.reduced:
             return bool(self.kept)
-        kept, reduced = self.kept[0].strides[access], self.reduced[0].strides[access]
-        return bool(kept != 0 and (reduced == 0 or kept < reduced))
+        return _is_inner(self.kept[0].strides[access], self.reduced[0].strides[access], self.known)
 
     def allows_vectors(self, access: int, along: Axis, width: int) -> bool:
         """Whether `access` can move `width` neighbours along an axis in one aligned instruction."""
-        return bool(
+        others = [axis.strides[access] for axis in self.axes if axis is not along]
+        return (
             self.aligned[access]
-            and along.strides[access] == 1
-            and along.size % width == 0
-            and all(axis.strides[access] % width == 0 for axis in self.axes if axis is not along)
+            and self.is_dense(access, along)
+            and all(self.known(each % width == 0) for each in [along.size, *others])
         )
 
 
 def lay_out(computation: Computation) -> Layout:
-    accesses = computation.accesses
+    accesses, known = computation.used_accesses(), computation.known
     axes = {
         number: Axis(size, tuple(access.strides[number] for access in accesses))
         for number, size in enumerate(computation.sizes)
-        if number == computation.serial or not _is_one(size)
+        if number == computation.serial or not is_one(size)
     }
     specs = [None if a.buffer is None else computation.spec(a.buffer) for a in accesses]
     item_bytes = [ITEM_BYTES[spec.dtype] if spec else 0 for spec in specs]
     # Among equals the first is an input, and reading in order matters most.
-    leader = max(
+    leader = min(
         (number for number, spec in enumerate(specs) if spec),
-        key=lambda number: sum(bool(axis.strides[number] != 0) for axis in axes.values()),
+        key=lambda number: sum(known(axis.strides[number] == 0) for axis in axes.values()),
     )
     serial = (axes.pop(computation.serial),) if computation.serial is not None else ()
     reduced = [axes.pop(number) for number in computation.reduced if number in axes]
-    spans = [math.prod(computation.sizes[number] for number in axes), computation.length] + [
-        access.offset
-        + sum((n - 1) * s for n, s in zip(computation.sizes, access.strides, strict=True))
-        for access in accesses
-    ]
+    spans = [math.prod(computation.sizes[number] for number in axes), computation.length]
+    spans += [computation.span(access.strides, access.offset) for access in accesses]
     return Layout(
-        kept=_merged(list(axes.values()), leader),
-        reduced=_merged(reduced, leader),
+        kept=_merged(list(axes.values()), leader, known),
+        reduced=_merged(reduced, leader, known),
         serial=serial,
         leader=leader,
         item_bytes=item_bytes[leader],
         aligned=tuple(
-            bool(spec and spec.aligned and access.offset * size % 16 == 0)
+            spec is not None and spec.aligned and known(access.offset * size % 16 == 0)
             for access, spec, size in zip(accesses, specs, item_bytes, strict=True)
         ),
-        wide=any(span >= INT32_LIMIT for span in spans),
+        wide=not all(known(span < INT32_LIMIT) for span in spans),
+        known=known,
     )
 
 
-def _is_one(size: int) -> bool:
-    # A symbolic size is kept, which is right when it is 1 too, and saves a variant.
-    return isinstance(size, int) and size == 1
+def _is_inner(stride: int, other: int, known: Known) -> bool:
+    """Whether an axis of `stride` lies inside one of `other`. An axis that stands still is outer."""
+    if known(stride == 0) or known(stride == other):
+        return False
+    return known(other == 0) or known(stride <= other)
 
 
-def _merged(axes: Sequence[Axis], leader: int) -> tuple[Axis, ...]:
-    innermost_first = axes[::-1]
-    moving = [axis for axis in innermost_first if axis.strides[leader] != 0]
-    still = [axis for axis in innermost_first if axis.strides[leader] == 0]
-    merged: list[Axis] = []
-    for axis in sorted(moving, key=lambda axis: axis.strides[leader]) + still:
-        if merged and all(
-            outer == inner * merged[-1].size
-            for outer, inner in zip(axis.strides, merged[-1].strides, strict=True)
-        ):
-            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+def _merged(axes: Sequence[Axis], leader: int, known: Known) -> tuple[Axis, ...]:
+    ordered: list[Axis] = []
+    for axis in reversed(axes):
+        at = len(ordered)
+        while at and _is_inner(axis.strides[leader], ordered[at - 1].strides[leader], known):
+            at -= 1
+        ordered.insert(at, axis)
+    merged = ordered[:1]
+    for axis in ordered[1:]:
+        last = merged[-1]
+        if all(known(a == b * last.size) for a, b in zip(axis.strides, last.strides, strict=True)):
+            merged[-1] = Axis(last.size * axis.size, last.strides)
         else:
             merged.append(axis)
     return tuple(merged)

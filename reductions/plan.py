@@ -107,7 +107,7 @@ def _workload(computation: Computation, layout: Layout) -> schedule.Workload:
     elementwise = [
         access
         for access, _ in computation.stores
-        if any(axis.strides[access] != 0 for axis in layout.reduced)
+        if any(layout.moves(access, axis) for axis in layout.reduced)
     ]
     across_rows = layout.across_rows(layout.leader)
     return schedule.Workload(
@@ -121,7 +121,7 @@ def _workload(computation: Computation, layout: Layout) -> schedule.Workload:
 def _operands(computation: Computation, layout: Layout, tile: Tile) -> tuple[Operand, ...]:
     vector_axes = layout.kept if tile.across_rows else layout.reduced
     operands = []
-    for number, access in enumerate(computation.accesses):
+    for number, access in enumerate(computation.used_accesses()):
         vectors = (
             tile.vector > 1
             and not tile.peel
@@ -132,14 +132,15 @@ def _operands(computation: Computation, layout: Layout, tile: Tile) -> tuple[Ope
         innermost = [axes[0] for axes in (layout.kept, layout.reduced) if axes]
         steps = tuple(
             Step.ZERO
-            if axis.strides[number] == 0
+            if not layout.moves(number, axis)
             else Step.ONE
-            if any(axis is each for each in innermost) and axis.strides[number] == 1
+            if any(axis is each for each in innermost) and layout.is_dense(number, axis)
             else other
             for axis in layout.axes
         )
         if access.buffer is None:
-            operands.append(Operand("position", None, steps, shifted=bool(access.offset != 0)))
+            shifted = not layout.known(access.offset == 0)
+            operands.append(Operand("position", None, steps, shifted=shifted))
             continue
         inputs = len(computation.inputs)
         name = f"in{access.buffer}" if access.buffer < inputs else f"out{access.buffer - inputs}"
@@ -157,8 +158,10 @@ def _in_phase(layout: Layout, access: int, item_bytes: int, width: int) -> bool:
         and layout.aligned[leader]
         and item_bytes >= layout.item_bytes
         and access > leader  # The first peeled operand sets the phase.
-        and layout.reduced[0].strides[access] == 1
-        and all((axis.strides[access] - axis.strides[leader]) % width == 0 for axis in layout.kept)
+        and layout.is_dense(access, layout.reduced[0])
+        and all(
+            layout.known((a.strides[access] - a.strides[leader]) % width == 0) for a in layout.kept
+        )
     )
 
 

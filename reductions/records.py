@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 
@@ -29,15 +29,17 @@ Across = Literal["add", "max", "min", "maximum", "minimum"]
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-class Members(Protocol):
-    """Many states that are about to become one."""
+@dataclass(frozen=True)
+class Members:
+    """Many states that are about to become one.
 
-    @property
-    def length(self) -> Node | None:
-        """The row's length, if the states cover all of it."""
+    Attributes:
+        across: An operation over one value from each member. Every Triton can do these.
+        length: The row's length, if the states cover all of it.
+    """
 
-    def across(self, op: Across, value: Node) -> Node:
-        """`op` over one value from each member. Every Triton can do these."""
+    across: Callable[[Across, Node], Node]
+    length: Node | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +74,16 @@ class Reduction:
         lifted = self.lift(*values)
         folded = node("serial" if serial else "fold", lifted, lifted[0].dtype, self)
         return self.finalize(*fields_of(folded))
+
+    def of_one(self, *values: Node) -> State:
+        """The results over a row of one element."""
+        state = self.lift(*values)
+        return self.finalize(
+            *(state if self.combine or not self.fold else self.fold(state, _ALONE))
+        )
+
+
+_ALONE = Members(lambda op, value: value)
 
 
 def fields_of(folded: Node) -> State:

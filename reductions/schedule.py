@@ -104,7 +104,7 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     peel = (
         _vector(layout, False, (full,)) == 1
         and len(layout.reduced) == 1
-        and bool(layout.reduced[0].strides[layout.leader] == 1)
+        and layout.is_dense(layout.leader, layout.reduced[0])
     )
     vector = full if peel else _vector(layout, False)
     per_thread = max(vector, 4)
@@ -158,7 +158,7 @@ def _vector(layout: Layout, across_rows: bool, widths: tuple[int, ...] = ()) -> 
 
 
 def _rows(layout: Layout, most: int) -> int:
-    if layout.rows >= most:
+    if not (isinstance(layout.rows, int) and layout.rows < most):
         return most
     return _power_of_two(layout.rows, 2) if layout.kept else 1
 

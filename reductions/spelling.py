@@ -44,6 +44,7 @@ _CALLS = {
     "fast_exp": "tl.exp",
     "div": "libdevice.div_rn",
     "sqrt": "libdevice.sqrt_rn",
+    "root": "libdevice.sqrt_rn",  # Differs in its gradient, which is 0 at 0, as a norm's is.
 }
 LIBDEVICE = frozenset(
     "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1 floor fmod "

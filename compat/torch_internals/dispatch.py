@@ -60,6 +60,25 @@ def is_autocast_on(device_type: str) -> bool:
     return bool(_C.is_autocast_enabled() if device_type == "cuda" else _C.is_autocast_cpu_enabled())
 
 
+def autocast_state() -> tuple[torch.dtype | None, ...]:
+    """The type that autocast uses on the CPU and on the GPU; None where it is off."""
+    return tuple(_autocast_type(kind) if is_autocast_on(kind) else None for kind in ("cpu", "cuda"))
+
+
+def autocast_as_now(device_type: str) -> Callable[[], torch.autocast]:
+    """Makes contexts that bring back autocast's present state."""
+    dtype, enabled = _autocast_type(device_type), is_autocast_on(device_type)
+    return lambda: torch.autocast(device_type, dtype, enabled)
+
+
+def _autocast_type(device_type: str) -> torch.dtype:
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.get_autocast_dtype(device_type)
+    return (
+        torch.get_autocast_gpu_dtype() if device_type == "cuda" else torch.get_autocast_cpu_dtype()
+    )
+
+
 def allocator(
     sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:

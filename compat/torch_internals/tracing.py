@@ -1,0 +1,104 @@
+"""Runs a function on stand-ins for tensors, and hands over each ATen operation that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
+tree_map: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+
+_CPP_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def operator_name(operator: Any) -> str:
+    """ "sum" for `aten.sum.dim_IntList`. An operator outside ATen keeps its namespace."""
+    return str(operator._schema.name.removeprefix("aten::"))
+
+
+def is_view(operator: Any) -> bool:
+    returned = [result.alias_info for result in operator._schema.returns]
+    return any(alias is not None and not alias.is_write for alias in returned)
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def named_arguments(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every argument of the call, defaults included, in the order of the operator's schema."""
+    return {
+        each.name: args[number] if number < len(args) else kwargs.get(each.name, each.default_value)
+        for number, each in enumerate(operator._schema.arguments)
+    }
+
+
+class StandIn(torch.Tensor):
+    """Has no memory, but claims a device, so that autocast treats it as a tensor there."""
+
+    meta: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, meta: torch.Tensor, device: torch.device) -> StandIn:
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+        )
+        self.meta = meta
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StandIn({self.meta})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError("a tensor from inside a traced function was used after the trace")
+
+
+class Recorder(TorchDispatchMode):
+    """While it is on, operations compute only their results' sizes and types.
+
+    `accepts(operator)` says whether to take an operator whole; if not, and it is made of
+    others, those are recorded. `record(operator, args, kwargs, run)` returns what `run()` does.
+    """
+
+    def __init__(
+        self, device: torch.device, accepts: Callable[[Any], bool], record: Callable[..., Any]
+    ) -> None:
+        super().__init__()
+        self._device, self._accepts, self._record = device, accepts, record
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first operation imports Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._accepts(func) and func.has_kernel_for_dispatch_key(_CPP_COMPOSITE):
+            with self:
+                return func.decompose(*args, **kwargs)
+
+        def run() -> Any:
+            meta_args, meta_kwargs = tree_map(_as_meta, (args, kwargs))
+            if "device" in named_arguments(func, args, kwargs):
+                meta_kwargs["device"] = "meta"
+            results = func(*meta_args, **meta_kwargs)
+            return args[0] if is_mutating(func) else tree_map(self._as_stand_in, results)
+
+        return self._record(func, args, kwargs, run)
+
+    def _as_stand_in(self, value: Any) -> Any:
+        return StandIn(value, self._device) if isinstance(value, torch.Tensor) else value
+
+
+def _as_meta(value: Any) -> Any:
+    if isinstance(value, StandIn):
+        return value.meta
+    return value.to("meta") if isinstance(value, torch.Tensor) else value

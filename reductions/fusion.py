@@ -1,0 +1,187 @@
+"""`fuse`: a torch function of pointwise work and reductions, as one kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from truefold.compat.flags import features
+from truefold.compat.torch_internals import dispatch
+from truefold.compat.torch_internals.tracing import flatten, unflatten
+from truefold.reductions import adjoint, admission, assembly, executor, gradients, tracing
+from truefold.reductions.admission import PLAIN, NoKernel
+from truefold.reductions.computation import TensorSpec
+from truefold.reductions.executor import Runner
+from truefold.reductions.lazy import NotFusable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+
+
+@dataclass
+class _Fused:
+    """The function, traced for one set of sizes, strides and scalars."""
+
+    assembled: assembly.Assembled
+    runner: Runner
+    # From the tuple of outputs to what the function returns.
+    pack: Callable[[Sequence[Tensor]], Any]
+    backwards: dict[object, list[tuple[adjoint.Step, Runner]] | None] = field(default_factory=dict)
+
+
+def fuse(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, computed by one kernel, with nothing stored but its results.
+
+    It may broadcast, do pointwise work, reduce over the same dims any number of times, and go
+    on working with the results. It is traced once for each set of sizes and scalar arguments,
+    so it must depend on its arguments alone. Another scalar's value compiles nothing.
+
+    >>> mean_squared_error = fuse(lambda a, b: ((a - b) ** 2).mean(-1))
+    >>> mean_squared_error(torch.ones(2, 3), torch.zeros(3))
+    tensor([1., 1.])
+
+    Raises:
+        NotFusable: On the first call, on any device, if an operation cannot be fused.
+    """
+    if not callable(function):
+        raise TypeError(f"fuse takes a function, got {function!r}")
+    name = getattr(function, "__name__", type(function).__name__)
+    title = "fused" if name == "<lambda>" else name
+
+    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        if dispatch.is_dynamo_tracing():
+            return function(*args, **kwargs)  # The compiler can fuse it with its neighbours too.
+        values = (*args, *kwargs.values())
+        tensors = [value for value in values if isinstance(value, Tensor)]
+
+        def with_tensors(*others: Tensor) -> R:
+            supply = iter(others)
+            filled = [next(supply) if isinstance(value, Tensor) else value for value in values]
+            return function(
+                *filled[: len(args)], **dict(zip(kwargs, filled[len(args) :], strict=True))
+            )  # type: ignore[call-arg, arg-type]
+
+        try:
+            key = (function, tuple(kwargs), *map(_key, values), *_circumstances())
+            plan = None if admission.inspecting else executor.plans.get(key)
+            if plan is None:
+                plan = _plan(title, with_tensors, tensors)
+                executor.remember(key, plan)
+            if isinstance(plan, str):
+                raise NoKernel(plan)
+        except NoKernel as refusal:
+            admission.report(refusal)
+            return function(*args, **kwargs)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return plan.pack(_Differentiated.apply(plan, with_tensors, *tensors))  # type: ignore[no-any-return]
+        return plan.pack(plan.runner(*map(Tensor.data_ptr, tensors)))  # type: ignore[no-any-return]
+
+    return functools.wraps(function, updated=())(fused)
+
+
+def _key(value: Any) -> object:
+    if type(value) in PLAIN:
+        address = admission.address_of(value)
+        return value.shape, value.stride(), value.dtype, value.device, address & 15, value.is_neg()
+    if isinstance(value, Tensor):
+        raise NoKernel(f"a {type(value).__name__} is not a plain tensor")
+    if isinstance(value, _SCALARS):
+        return repr(value)  # Which tells 1 from 1.0, and 0.0 from -0.0.
+    if isinstance(value, (tuple, list)) and all(isinstance(each, _SCALARS) for each in value):
+        return repr(value)
+    raise TypeError(f"a fused function takes tensors and scalars, got a {type(value).__name__}")
+
+
+def _circumstances() -> tuple[object, ...]:
+    """All but the arguments that a trace depends on."""
+    if dispatch.is_intercepted():
+        raise NoKernel(f"{dispatch.interception()} is active, and must see torch's operations")
+    autocast = dispatch.autocast_state() if dispatch.is_any_autocast_on() else None
+    return autocast, torch.get_default_dtype(), admission.routes_key()
+
+
+def _plan(title: str, function: Callable[..., Any], tensors: Sequence[Tensor]) -> _Fused | str:
+    """The plan, or why there is none."""
+    device = admission.admit(tensors, check_route=False)
+    specs = [TensorSpec.of(tensor) for tensor in tensors]
+    trace = tracing.Trace(device)
+    with torch.inference_mode(False):
+        returned = trace.run(function, *(trace.input(*each) for each in enumerate(specs)))
+    results, structure = flatten(returned)
+    if not results or not all(isinstance(result, Tensor) for result in results):
+        raise NotFusable(f"cannot fuse {title}: it must return a tensor, or several")
+    if not all(result.numel() for result in results):
+        raise NoKernel("a result is empty")
+    assembled = assembly.assemble(title, specs, [trace.lazy(result) for result in results])
+    try:
+        admission.admit(tensors)
+    except NoKernel as refusal:
+        return str(refusal)
+    (runner,) = executor.prepare([assembled.computation], device)
+    if isinstance(returned, Tensor):
+        return _Fused(assembled, runner, lambda outputs: outputs[0])
+    return _Fused(assembled, runner, lambda outputs: unflatten(list(outputs), structure))
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: _Fused, function: Callable[..., Any], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.plan, ctx.function = plan, function
+        ctx.autocast = dispatch.autocast_as_now(tensors[0].device.type)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return plan.runner(*map(Tensor.data_ptr, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        steps = _backward_steps(ctx.plan, tensors, grads, needed)
+        if steps is None:
+
+            def again(*inputs: Tensor) -> list[Tensor]:
+                with ctx.autocast():
+                    return flatten(ctx.function(*inputs))[0]
+
+            return None, None, *gradients.through_torch(again, tensors, needed, grads)
+        found: dict[int | None, Tensor] = {}
+        inputs = [*tensors, *(grad for grad in grads if grad is not None)]
+        for step, runner in steps:
+            outputs = runner(*map(Tensor.data_ptr, inputs[: len(step.computation.inputs)]))
+            inputs += outputs
+            found.update(zip(step.inputs, outputs, strict=True))
+        return None, None, *map(found.get, range(len(tensors)))
+
+
+def _backward_steps(
+    plan: _Fused, tensors: Sequence[Tensor], grads: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[tuple[adjoint.Step, Runner]] | None:
+    """Fused kernels for the backward pass; None if torch must do it."""
+    if torch.is_grad_enabled():
+        return None  # The gradient is to be differentiated in turn.
+    try:
+        device = admission.admit([*tensors, *(grad for grad in grads if grad is not None)])
+    except NoKernel:
+        return None
+    # A saved-tensor hook may hand back an input with other strides.
+    if list(map(TensorSpec.of, tensors)) != plan.assembled.computation.inputs:
+        return None
+    specs = tuple(None if grad is None else TensorSpec.of(grad) for grad in grads)
+    key = (specs, needed, features().fingerprint)
+    if key not in plan.backwards:
+        try:
+            steps = adjoint.differentiate(plan.assembled, specs, needed)
+        except adjoint.NoGradient:
+            plan.backwards[key] = None
+        else:
+            runners = executor.prepare([step.computation for step in steps], device)
+            plan.backwards[key] = list(zip(steps, runners, strict=True))
+    return plan.backwards[key]

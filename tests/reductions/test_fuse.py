@@ -1,0 +1,233 @@
+"""`fuse`, against the same function run by torch."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness.depth import DEEP
+from tests.reductions.checks import SCHEDULES, assert_equal, on_kernel, tensors_of
+from truefold import reductions
+from truefold.reductions import gradients, pointwise, schedule
+
+
+def layer_norm(x, w, b):
+    return (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt() * w + b
+
+
+def rotary(x, w, b):
+    a, c = (x * 2).chunk(2, -1)
+    return torch.cat([-c, a], -1) * w + x * b
+
+
+# Each takes a matrix and two vectors as long as its rows.
+FUNCTIONS = {
+    "layer_norm": layer_norm,
+    "torch_layer_norm": lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b),
+    "rms_norm": lambda x, w, b: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w,
+    "cosine": lambda x, w, b: (x * w).sum(-1) / (x.norm(dim=-1) * w.norm(dim=-1)),
+    "torch_cosine": lambda x, w, b: F.cosine_similarity(x, w, dim=-1),
+    "masked_mean": lambda x, w, b: torch.where(w > 0, x, 0).sum(-1) / (w > 0).sum(-1),
+    "two_pass_variance": lambda x, w, b: ((x - x.mean(-1, True)) ** 2).mean(-1),
+    "two_outputs": lambda x, w, b: ((x + b).softmax(-1), (x + b).logsumexp(-1)),
+    "extrema": lambda x, w, b: (x * w).max(-1).values + (x + b).amin(-1),
+    "columns": lambda x, w, b: x - (x * w).mean(0),
+    "everything": lambda x, w, b: (x * w).std(),
+    "no_reduction": lambda x, w, b: F.gelu(x * w + b),
+    "detached": lambda x, w, b: (x - x.amax(-1, True).detach()).exp().sum(-1),
+}
+TORCH_BACKWARD = {"rotary": rotary, "product": lambda x, w, b: (x + w).prod(-1)}
+
+
+def inputs(device, rows=5, width=38, dtype=torch.float32, grad=False):
+    generator = torch.Generator().manual_seed(0)
+    made = [torch.randn(s, generator=generator) for s in ((rows, width), (width,), (width,))]
+    made[1][0] = 1
+    return [each.to(device, dtype).requires_grad_(grad) for each in made]
+
+
+@pytest.mark.parametrize("name", [*FUNCTIONS, *TORCH_BACKWARD])
+def test_values_and_gradients_are_torchs(kernel_device, name, monkeypatch):
+    function = {**FUNCTIONS, **TORCH_BACKWARD}[name]
+    args = inputs(kernel_device, dtype=torch.float64, grad=True)
+    if name in FUNCTIONS:
+        monkeypatch.delattr(gradients, "through_torch")  # The backward must be fused too.
+    ours, theirs = (
+        tensors_of(on_kernel(reductions.fuse(function), *args)),
+        tensors_of(function(*args)),
+    )
+    torch.testing.assert_close(ours, theirs)
+    seeds = [torch.randn_like(each) for each in theirs]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out, args, seeds, allow_unused=True) for out in (ours, theirs))
+    )
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "two_pass_variance", "two_outputs"])
+@pytest.mark.parametrize("forced", SCHEDULES)
+def test_every_schedule(kernel_device, form, forced, name):
+    args = inputs(kernel_device, width=7 if forced == "unrolled" else 38)
+    with schedule.forced(forced):
+        ours = on_kernel(reductions.fuse(FUNCTIONS[name]), *args, schedule=forced)
+    torch.testing.assert_close(ours, FUNCTIONS[name](*args))
+
+
+def test_it_is_one_kernel_or_two_when_split(kernel_device):
+    args, fused = inputs(kernel_device), reductions.fuse(layer_norm)
+    assert len(reductions.explain(fused, *args).kernels) == 1
+    with schedule.forced("split"):
+        assert len(reductions.explain(fused, *args).kernels) == 2
+
+
+@pytest.mark.parametrize(("points", "centroids", "width"), [(70, 40, 3), (5, 5, 5), (9, 4, 1)])
+def test_nearest_centroid(kernel_device, form, points, centroids, width):
+    def nearest(x, c):
+        return (x[:, None] - c).square().sum(-1).argmin(-1)
+
+    x, c = (torch.randint(4, (n, width), device=kernel_device).float() for n in (points, centroids))
+    assert_equal(on_kernel(reductions.fuse(nearest), x, c), nearest(x, c))
+
+
+def test_an_index_is_logical_and_sees_torchs_rounding(kernel_device):
+    x = torch.tensor([[1, 0], [-1, 0.5]], device=kernel_device)
+    assert on_kernel(reductions.fuse(lambda x: (x.t() + 0.5).argmin()), x) == 1
+    # In bf16 both sums are 256, so they tie.
+    x = torch.tensor([0.25, 0.5], device=kernel_device, dtype=torch.bfloat16)
+    assert on_kernel(reductions.fuse(lambda x: (x + 256).argmax()), x) == 0
+
+
+POINTWISE = {
+    **{name: getattr(torch, name) for name in pointwise.LIBDEVICE if hasattr(torch, name)},
+    **{name: getattr(F, name) for name in ("relu", "elu", "silu", "softplus", "hardtanh", "gelu")},
+    **{name: getattr(torch, name) for name in ("abs", "sign", "sqrt", "sigmoid", "round", "neg")},
+    **{name: getattr(torch, name) for name in ("reciprocal", "isnan", "isinf", "nan_to_num")},
+    **{name: getattr(torch, name) for name in ("maximum", "minimum", "remainder", "logaddexp")},
+    **{name: getattr(torch, name) for name in ("div", "floor_divide", "le", "logical_xor")},
+    "leaky_relu": F.leaky_relu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "clamp": lambda x: x.clamp(-1, 2),
+    "powers": lambda x: x**3 + x**-2 + x**1.5 + 2**x,
+    "lerp": lambda a, b: a.lerp(b, 0.7),
+    "in_place": lambda a, b: (a * 2).addcmul_(a, b, value=3).masked_fill_(a < 0, 1),
+}
+BINARY = "atan2 fmod pow maximum minimum remainder logaddexp div floor_divide le logical_xor lerp"
+
+
+@pytest.mark.parametrize("name", sorted(POINTWISE) if DEEP else ["gelu", "remainder", "powers"])
+def test_pointwise_functions_at_their_kinks(kernel_device, name):
+    values = torch.tensor([-100, -2.5, -1, -0.0, 0.3, 1, 2, 100, torch.inf, torch.nan]).double()
+    a, b = torch.cartesian_prod(values, values).to(kernel_device).unbind(1)
+    args = (a, b) if name in (*BINARY.split(), "in_place") else (a,)
+    function = POINTWISE[name]
+    fused = reductions.fuse(lambda *args: function(*args))
+    usual = a.isfinite() & b.isfinite()
+    checked = usual if name in ("gelu", "gelu_tanh", "floor_divide") else ...
+    torch.testing.assert_close(
+        on_kernel(fused, *args)[checked], function(*args)[checked], equal_nan=True
+    )
+    args = [arg[usual].requires_grad_() for arg in args]
+    if name != "floor_divide" and (theirs := function(*args)).requires_grad:
+        expected = torch.autograd.grad(theirs.sum(), args)
+        found = torch.autograd.grad(fused(*args).sum(), args, allow_unused=True)
+        for mine, other in zip(found, expected, strict=True):
+            mine = torch.zeros_like(other) if mine is None else mine
+            torch.testing.assert_close(mine[other.isfinite()], other[other.isfinite()])
+
+
+def test_integers_wrap_and_promote_as_in_torch(kernel_device):
+    def function(a, b):
+        return (a * a + 100) // b, (a % b) ** 2 > 2.5, ~a & b, a / 2
+
+    a = torch.arange(-128, 127, 5, device=kernel_device, dtype=torch.int8)
+    b = torch.tensor([[-7], [3]], device=kernel_device, dtype=torch.int8)
+    a = a.expand(2, -1)
+    assert_equal(on_kernel(reductions.fuse(function), a, b), function(a, b))
+
+
+def test_views_of_inputs_and_of_computed_values(kernel_device):
+    def function(x):
+        grouped = (x.flatten(1)[:, 2:] * 2).view(3, 2, 11).transpose(1, 2)
+        return (grouped[:, ::2, 1] + torch.arange(6, device=x.device)).sum(1) * torch.tensor(2.0)
+
+    x = torch.randn(3, 4, 6, device=kernel_device)
+    torch.testing.assert_close(on_kernel(reductions.fuse(function), x), function(x))
+
+
+def test_an_expanded_input_gets_a_gradient_for_each_copy(kernel_device):
+    x = torch.randn(3, 1, device=kernel_device).expand(3, 4).requires_grad_()
+    y = torch.randn(3, 4, device=kernel_device)
+    on_kernel(reductions.fuse(lambda x, y: (x * y).sum(1)), x, y).sum().backward()
+    assert_equal(x.grad, y)
+
+
+def test_another_scalar_gives_its_own_result_from_the_same_kernel(kernel_device):
+    fused = reductions.fuse(lambda x, *, heat: (x / heat).softmax(-1))
+    x = inputs(kernel_device)[0]
+    for heat in (0.7, 1.3):
+        torch.testing.assert_close(on_kernel(fused, x, heat=heat), (x / heat).softmax(-1))
+    assert len({reductions.explain(fused, x, heat=heat).source for heat in (0.7, 1.3)}) == 1
+
+
+def test_second_derivatives(kernel_device):
+    args = inputs(kernel_device, 2, 3, torch.float64, grad=True)
+    fused = reductions.fuse(layer_norm)
+    on_kernel(fused, *args)
+    assert torch.autograd.gradcheck(fused, args, fast_mode=True)
+    assert torch.autograd.gradgradcheck(fused, args, fast_mode=True)
+
+
+def test_it_follows_autocast_and_inference_mode(kernel_device):
+    def function(x):
+        return (x + 1).prod(-1)
+
+    x, fused = inputs(kernel_device, width=4, dtype=torch.bfloat16)[0], reductions.fuse(function)
+    autocast = torch.autocast(kernel_device.type, torch.bfloat16)
+    for context in (contextlib.nullcontext(), autocast, torch.inference_mode()):
+        with context:
+            torch.testing.assert_close(on_kernel(fused, x), function(x), rtol=0.03, atol=1e-3)
+
+
+WEIGHT = torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x @ x.t(), "cannot fuse mm"),
+        (lambda x: x.cumsum(1).sum(1), "cannot fuse cumsum"),
+        (lambda x: x.softmax(0).sum(1), r"cannot fuse _softmax over dims \[0\]"),
+        (lambda x: x.sum(1).amax(0), "cannot fuse sum over dims"),
+        (lambda x: x.sum(0, True) + x.sum(1, True), "cannot fuse sum over dims"),
+        (lambda x: x.add_(1), "cannot fuse add_: it writes to an input"),
+        (lambda x: x if x.sum() > 0 else -x, "cannot fuse _local_scalar_dense"),
+        (lambda x: (x * WEIGHT).sum(1), "cannot fuse mul: it uses a tensor from outside"),
+        (lambda x: (x + 1).flatten().sum(), "merges dims"),
+        (lambda x: torch.rand_like(x).sum(), "cannot fuse rand_like"),
+        (lambda x: (x, x[0]), "outputs of shapes"),
+        (lambda x: 3, "must return a tensor"),
+    ],
+)
+def test_what_cannot_be_fused_is_named_on_any_route(function, message):
+    x = torch.ones(3, 4)
+    with pytest.raises(reductions.NotFusable, match=message):
+        reductions.fuse(function)(x)
+    assert_equal(x, torch.ones(3, 4))
+
+
+def test_a_name_cannot_inject_code(kernel_device):
+    def function(x):
+        return x.sum(-1)
+
+    function.__name__ = "x():\n    raise SystemExit  # é"
+    x = torch.ones(2, 3, device=kernel_device)
+    assert on_kernel(reductions.fuse(function), x).tolist() == [3, 3]
+
+
+def test_the_cpu_route_is_the_function_itself(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    fused, args = reductions.fuse(layer_norm), inputs("cpu")
+    assert reductions.explain(fused, *args).route == "aten"
+    assert_equal(fused(*args), layer_norm(*args))
+    with pytest.raises(TypeError, match="takes tensors and scalars, got a dict"):
+        fused({}, 1, 2)
