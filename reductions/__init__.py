@@ -9,9 +9,12 @@ On an NVIDIA GPU each call runs our kernels. Anywhere else it runs torch's own o
 tensor([1])
 """
 
+from truefold.reductions.definition import Defined, define
 from truefold.reductions.fusion import fuse
-from truefold.reductions.lazy import NotFusable
 from truefold.reductions.inspection import Explanation, explain, precompile
+from truefold.reductions.laws import check_laws
+from truefold.reductions.lazy import NotFusable
+from truefold.reductions.losses import cross_entropy
 from truefold.reductions.operations import (
     all,
     amax,
@@ -35,11 +38,13 @@ from truefold.reductions.operations import (
     var_mean,
     vector_norm,
 )
+from truefold.reductions.takeover import Enabled, disable, enable
 
 __all__ = [
+    "Defined",
+    "Enabled",
     "Explanation",
     "NotFusable",
-    "fuse",
     "all",
     "amax",
     "amin",
@@ -47,8 +52,14 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "check_laws",
     "count_nonzero",
+    "cross_entropy",
+    "define",
+    "disable",
+    "enable",
     "explain",
+    "fuse",
     "log_softmax",
     "logsumexp",
     "max",

@@ -57,9 +57,18 @@ def may_have_kernels(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and routes.interpreting())
 
 
-def routes_key() -> tuple[str, bool]:
-    """All that decides a device's route."""
+def circumstances() -> tuple[str, bool]:
+    """All that decides a device's route, for a plan's key."""
+    _refuse_interception()
     return features().fingerprint, routes.interpreting()
+
+
+def tensor_key(tensor: torch.Tensor) -> tuple[object, ...]:
+    """All of a tensor that a plan depends on."""
+    if type(tensor) not in PLAIN or tensor.is_nested:
+        _device(tensor)
+    alignment = address_of(tensor) & 15
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -79,8 +88,7 @@ def admit(tensors: Sequence[object], check_route: bool = True) -> torch.device:
     Raises:
         NoKernel: They cannot.
     """
-    if dispatch.is_intercepted():
-        raise NoKernel(f"{dispatch.interception()} is active, and must see torch's operations")
+    _refuse_interception()
     devices = {_device(tensor) for tensor in tensors}
     if len(devices) != 1:
         raise NoKernel(f"the tensors are on {len(devices)} devices")
@@ -88,6 +96,11 @@ def admit(tensors: Sequence[object], check_route: bool = True) -> torch.device:
     if check_route and not is_inspected() and (route := routes.choose(device)).name == "aten":
         raise NoKernel(route.reason)
     return device
+
+
+def _refuse_interception() -> None:
+    if dispatch.is_intercepted():
+        raise NoKernel(f"{dispatch.interception()} is active, and must see torch's operations")
 
 
 def _device(tensor: object) -> torch.device:

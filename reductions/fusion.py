@@ -14,7 +14,7 @@ from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
 from truefold.compat.torch_internals.tracing import flatten, unflatten
 from truefold.reductions import adjoint, admission, assembly, executor, gradients, tracing
-from truefold.reductions.admission import PLAIN, NoKernel
+from truefold.reductions.admission import NoKernel
 from truefold.reductions.computation import TensorSpec
 from truefold.reductions.executor import Runner
 from truefold.reductions.lazy import NotFusable
@@ -87,11 +87,8 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _key(value: Any) -> object:
-    if type(value) in PLAIN:
-        address = admission.address_of(value)
-        return value.shape, value.stride(), value.dtype, value.device, address & 15, value.is_neg()
     if isinstance(value, Tensor):
-        raise NoKernel(f"a {type(value).__name__} is not a plain tensor")
+        return admission.tensor_key(value)
     if isinstance(value, _SCALARS):
         return repr(value)  # Which tells 1 from 1.0, and 0.0 from -0.0.
     if isinstance(value, (tuple, list)) and all(isinstance(each, _SCALARS) for each in value):
@@ -101,10 +98,8 @@ def _key(value: Any) -> object:
 
 def _circumstances() -> tuple[object, ...]:
     """All but the arguments that a trace depends on."""
-    if dispatch.is_intercepted():
-        raise NoKernel(f"{dispatch.interception()} is active, and must see torch's operations")
     autocast = dispatch.autocast_state() if dispatch.is_any_autocast_on() else None
-    return autocast, torch.get_default_dtype(), admission.routes_key()
+    return autocast, torch.get_default_dtype(), admission.circumstances()
 
 
 def _plan(title: str, function: Callable[..., Any], tensors: Sequence[Tensor]) -> _Fused | str:

@@ -31,8 +31,18 @@ TYPES = {
 }
 
 _INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
     "fast_div": "/",  # Within 2 ulps in fp32.
     "quotient": "//",  # Both of these round toward zero.
     "rest": "%",
@@ -47,8 +57,37 @@ _CALLS = {
     "root": "libdevice.sqrt_rn",  # Differs in its gradient, which is 0 at 0, as a norm's is.
 }
 LIBDEVICE = frozenset(
-    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1 floor fmod "
-    "log log10 log1p log2 pow rint rsqrt sin sinh tan tanh trunc".split()
+    [
+        "acos",
+        "acosh",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "atanh",
+        "ceil",
+        "cos",
+        "cosh",
+        "erf",
+        "erfc",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "fmod",
+        "log",
+        "log10",
+        "log1p",
+        "log2",
+        "pow",
+        "rint",
+        "rsqrt",
+        "sin",
+        "sinh",
+        "tan",
+        "tanh",
+        "trunc",
+    ]
 )
 
 _RESERVED = ("float", "libdevice", "range", "tl", "triton")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
-_transforms_active = _C._are_functorch_transforms_active
+_AUTOCAST_BY_DEVICE = hasattr(torch, "get_autocast_dtype")
+are_transforms_active = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
 _jit_tracing = _C._get_tracing_state
 
@@ -29,7 +32,7 @@ is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 def is_intercepted() -> bool:
     """Whether something needs to see torch's operations, and would miss a kernel of ours."""
     return bool(
-        _transforms_active()
+        are_transforms_active()
         or _dispatch_modes()
         or _jit_tracing()
         or forward_ad._current_level >= 0
@@ -38,11 +41,33 @@ def is_intercepted() -> bool:
 
 def interception() -> str:
     """What `is_intercepted` found."""
-    if _transforms_active():
+    if are_transforms_active():
         return "a torch.func transform"
     if _dispatch_modes():
         return "a dispatch mode"
     return "torch.jit.trace" if _jit_tracing() else "forward-mode differentiation"
+
+
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """Sets the dispatch modes and inference mode aside, for a trace of our own."""
+    with _python_dispatch._disable_current_modes(), torch.inference_mode(False):
+        yield
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Lets the body of an operator, which runs below autograd, use autograd itself."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    for name in (
+        "AutogradFunctionality",
+        "AutogradOther",
+        "AutogradNestedTensor",
+        "ADInplaceOrView",
+    ):
+        excluded = excluded.remove(getattr(_C.DispatchKey, name))
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
+        yield
 
 
 def is_innermost_vmap_over(tensor: torch.Tensor) -> bool:
@@ -57,7 +82,13 @@ def is_innermost_vmap_over(tensor: torch.Tensor) -> bool:
 
 
 def is_autocast_on(device_type: str) -> bool:
-    return bool(_C.is_autocast_enabled() if device_type == "cuda" else _C.is_autocast_cpu_enabled())
+    if device_type not in ("cpu", "cuda"):
+        return False
+    if _AUTOCAST_BY_DEVICE:
+        return bool(torch.is_autocast_enabled(device_type))
+    return bool(
+        torch.is_autocast_enabled() if device_type == "cuda" else torch.is_autocast_cpu_enabled()
+    )
 
 
 def autocast_state() -> tuple[torch.dtype | None, ...]:
@@ -71,8 +102,13 @@ def autocast_as_now(device_type: str) -> Callable[[], torch.autocast]:
     return lambda: torch.autocast(device_type, dtype, enabled)
 
 
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    on = device_type in ("cpu", "cuda") and is_autocast_on(device_type)
+    return torch.autocast(device_type, enabled=False) if on else contextlib.nullcontext()
+
+
 def _autocast_type(device_type: str) -> torch.dtype:
-    if hasattr(torch, "get_autocast_dtype"):
+    if _AUTOCAST_BY_DEVICE:
         return torch.get_autocast_dtype(device_type)
     return (
         torch.get_autocast_gpu_dtype() if device_type == "cuda" else torch.get_autocast_cpu_dtype()
