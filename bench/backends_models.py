@@ -65,6 +65,12 @@ def build(name: str) -> torch.nn.Module:
     return _MODELS[name]().eval().requires_grad_(False)
 
 
+def build_on_gpu(name: str) -> torch.nn.Module:
+    """In bf16. Drawing the weights there is much quicker."""
+    with torch.device("cuda"):
+        return build(name).bfloat16()
+
+
 def example(name: str, batch: int, seq: int) -> torch.Tensor:
     """An input. Only language models have a `seq`."""
     generator = torch.Generator().manual_seed(batch * seq)

@@ -1,4 +1,4 @@
-"""Times a new process from `import torch` done to a model's first result.
+"""Times a new process up to a model's first result.
 
 Run as a script, it is that process: `backends_start.py LOADER FILE INPUT DEVICE`.
 """
@@ -19,14 +19,20 @@ import torch
 
 
 def measure(loader: str, file: Path, inputs: Path, device: str, runs: int) -> dict[str, float]:
-    """The medians of `seconds`, `load_bytes` (the peak, while loading) and `checksum`."""
+    """The medians of what the process reports.
+
+    `seconds` count from `import torch` done, and `whole_seconds` from the process's start.
+    `load_bytes` is the peak while loading, and `checksum` shows that the answers agree.
+    """
     command = [sys.executable, "-m", "bench.backends_start", loader, file, inputs, device]
     results = []
     for _ in range(runs):
+        started = time.time()
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{loader} failed on {file}:\n{done.stderr[-2000:]}")
-        results.append(json.loads(done.stdout.splitlines()[-1]))
+        result = json.loads(done.stdout.splitlines()[-1])
+        results.append(result | {"whole_seconds": result.pop("ended") - started})
     return {key: statistics.median(each[key] for each in results) for key in results[0]}
 
 
@@ -35,6 +41,11 @@ def _load(loader: str, file: str) -> Any:
         from truefold.backends import runtime
 
         return runtime.load(file)
+    if loader == "compile":
+        from bench import backends_models
+
+        # Made on the GPU with no file to read, which is to the peer's advantage.
+        return torch.compile(backends_models.build_on_gpu(Path(file).stem), dynamic=False)
     if loader == "export":
         return torch.export.load(file).module()
     from torch._inductor import aoti_load_package
@@ -54,9 +65,8 @@ def _main(loader: str, file: str, inputs: str, device: str) -> None:
     peak = _resident("VmHWM") - before
     with torch.no_grad():
         result = model(x.to(device)).cpu()
-    seconds = time.perf_counter() - start
-    checksum = result.float().abs().mean().item()
-    print(json.dumps({"seconds": seconds, "load_bytes": peak, "checksum": checksum}))
+    report = {"seconds": time.perf_counter() - start, "ended": time.time(), "load_bytes": peak}
+    print(json.dumps(report | {"checksum": result.float().abs().mean().item()}))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from absl import app, logging
@@ -21,7 +20,8 @@ _INTERRUPTED_STATUS = 130
 
 class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
-        self.exit(_USAGE_STATUS, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        print(f"{self.prog}: error: {message} (see {self.prog} --help)", file=sys.stderr)
+        sys.exit(_USAGE_STATUS)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,7 +99,6 @@ def _fail(options: argparse.Namespace, progress: display.Progress, why: str, sta
     return status
 
 
-def main(argv: Sequence[str] | None = None) -> NoReturn:
+def main(argv: list[str] | None = None) -> NoReturn:
     """Runs the command in `argv`, whose first item is the program's name, and exits."""
-    app.run(_execute, argv and list(argv), lambda words: _parser().parse_args(words[1:]))
-    raise AssertionError("app.run exits")
+    app.run(_execute, argv, flags_parser=lambda words: _parser().parse_args(words[1:]))

@@ -107,14 +107,14 @@ class _Trial:
         self.models = built if isinstance(built, dict) else {"forward": built}
         self.case, self.folder, self.tolerance = case, folder, tolerance
         tensors = [torch.randn(5, WIDTH) for _ in range(case.tensors)]
-        shapes = torch.export.ShapesCollection()
+        shapes: Any = torch.export.ShapesCollection()
         for tensor in tensors:
             shapes[tensor] = {0: torch.export.Dim("batch", min=1, max=_MAX_BATCH)}
         programs = {
             name: torch.export.export(model, *case.arrange(*tensors), dynamic_shapes=shapes)
             for name, model in copy.deepcopy(self.models).items()
         }
-        self.lower = lambda: lower(programs, backend, spec)
+        self.lower: Callable[[], LoweredModule] = lambda: lower(programs, backend, spec)
         self.lowered: LoweredModule | None = None
 
     def copies(self) -> tuple[LoweredModule, dict[str, torch.nn.Module]]:

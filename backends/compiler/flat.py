@@ -51,7 +51,9 @@ def flatten(programs: Mapping[str, ExportedProgram]) -> FlatProgram:
     weights: dict[str, torch.Tensor] = {}
     graphs = {name: _method(name, program, weights) for name, program in programs.items()}
     used = {node.target for graph in graphs.values() for node in graph.find_nodes(op="get_attr")}
-    kept = {name: tensor for name, tensor in weights.items() if name in used}
+    # A graph reads a tied weight by one of its names, and the others cost nothing to keep.
+    read = {id(tensor) for name, tensor in weights.items() if name in used}
+    kept = {name: tensor for name, tensor in weights.items() if id(tensor) in read}
     try:
         return FlatProgram(graphs, aliasing.snapshot(kept))
     except TypeError as error:
@@ -167,9 +169,9 @@ def _inline(module: GraphModule, graph: Graph, inputs: Sequence[Any]) -> list[An
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(module)
         elif export.higher_order_name(node.target) == _GRAD_MODE:
-            values[node] = _inline(args[1], graph, args[2:])  # type: ignore[arg-type]
+            values[node] = _inline(args[1], graph, args[2:])
         elif node.target is operator.getitem and isinstance(args[0], list):
-            values[node] = args[0][args[1]]  # type: ignore[call-overload]
+            values[node] = args[0][args[1]]
         elif node.op != "placeholder":
             for operand in node.all_input_nodes:
                 if isinstance(values[operand], GraphModule | torch.Tensor):

@@ -128,7 +128,7 @@ def lower(
     return module
 
 
-def _programs(program: object) -> dict[str, ExportedProgram]:
+def _programs(program: Any) -> dict[str, ExportedProgram]:
     programs = dict(program) if isinstance(program, Mapping) else {"forward": program}
     if not programs:
         raise ValueError("there is no method to lower")

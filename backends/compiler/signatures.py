@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import math
-import operator
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,40 +14,6 @@ from truefold.backends.compiler.problems import LoweringError
 from truefold.backends.compiler.sizes import Sizes
 from truefold.backends.runtime import aliasing, trees
 from truefold.compat.torch_internals import export
-
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.And: operator.and_,
-    ast.Or: operator.or_,
-    ast.USub: operator.neg,
-    ast.Not: symshape.sym_not,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "abs": abs,
-    "ceil": math.ceil,
-    "floor": math.floor,
-    "trunc": math.trunc,
-    "round": round,
-    **dict.fromkeys(("max", "sym_max"), symshape.sym_max),
-    **dict.fromkeys(("min", "sym_min"), symshape.sym_min),
-    **dict.fromkeys(("float", "sym_float"), symshape.sym_float),
-    **dict.fromkeys(("int", "sym_int"), symshape.sym_int),
-    **dict.fromkeys(("sqrt", "_sym_sqrt"), symshape.sym_sqrt),
-}
 
 
 def describe(program: ExportedProgram, device: torch.device) -> dict[str, Any]:
@@ -78,25 +40,10 @@ def sizes_of(program: ExportedProgram) -> Sizes:
     """The program's sizes, with all that export assumed of them as guards."""
     positional, keywords = _arguments(program)
     labels = [path for name, tree in positional + keywords for path in trees.paths(tree, name)]
-    sizes = Sizes(program, labels)
-    leaves = [
-        sizes.shape(value) if isinstance(value, torch.Tensor) else _number(value, sizes)
-        for value in sizes.inputs
-    ]
-    scope = export.guard_scopes(program, leaves)
-    # A program loaded from a .pt2 has these conditions only as text.
-    for guard in export.extra_guards(program):
-        try:
-            condition = _evaluate(ast.parse(guard, mode="eval").body, scope)
-            sizes.env.require(condition, "export assumed otherwise")
-        except (LookupError, NotImplementedError, SyntaxError, TypeError, ValueError) as error:
-            problem = f"export assumed {guard}, which a call could not be checked for"
-            raise LoweringError([(None, problem)]) from error
-    return sizes
-
-
-def _number(value: Any, sizes: Sizes) -> Any:
-    return sizes.convert(value) if isinstance(value, torch.SymInt) else value
+    try:
+        return Sizes(program, labels)
+    except NotImplementedError as error:
+        raise LoweringError([(None, f"a call could not be checked: {error}")]) from error
 
 
 def _arguments(program: ExportedProgram) -> tuple[list[list[Any]], list[list[Any]]]:
@@ -153,28 +100,3 @@ def _input(
         "shape": [symshape.to_json(size) for size in shape],
         **{flag: True for flag, wanted in flags.items() if wanted},
     }
-
-
-def _evaluate(node: ast.expr, scope: Mapping[str, Any]) -> Any:
-    """A guard's value, where a tensor in `scope` is its tuple of sizes. Nothing is executed."""
-    of = functools.partial(_evaluate, scope=scope)
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.Name("L"):
-            return scope
-        case ast.Subscript(container, key):
-            return of(container)[of(key)]
-        case ast.Attribute(container, field):
-            return of(container)[field]
-        case ast.Call(ast.Attribute(tensor, "size"), []):
-            return of(tensor)
-        case ast.Call(ast.Name(name) | ast.Attribute(_, name), args):
-            return _FUNCTIONS[name](*map(of, args))
-        case ast.UnaryOp(op, operand):
-            return _OPERATORS[type(op)](of(operand))
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-            return _OPERATORS[type(op)](of(left), of(right))
-        case ast.BoolOp(op, operands):
-            return functools.reduce(_OPERATORS[type(op)], map(of, operands))
-    raise NotImplementedError(ast.unparse(node))

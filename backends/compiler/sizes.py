@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from truefold.backends.runtime.symbols import Source
 from truefold.compat.torch_internals import export
 from truefold.symshape import torch_bridge
 
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_TYPICAL = 64
+
 
 class Sizes:
     """The sizes of one program, over the symbols that a call's inputs determine.
@@ -20,16 +24,17 @@ class Sizes:
     Args:
         program: An exported program, or what `compat` makes in its likeness of another graph.
         labels: A name for each input, from which unnamed symbols get theirs.
+        guards: Take what tracing assumed of the symbols, beyond their ranges.
 
     Attributes:
-        env: Those symbols, with their ranges and no hints.
+        env: Those symbols, with their ranges and guards, and no hints.
         inputs: The example value of each input.
     """
 
-    def __init__(self, program: Any, labels: Sequence[str]) -> None:
-        self._exported = torch_bridge.from_exported(program, hints=False, guards=False)
+    def __init__(self, program: Any, labels: Sequence[str], guards: bool = True) -> None:
+        self._exported = torch_bridge.from_exported(program, hints=False, guards=guards)
         self.inputs = export.user_inputs(program)
-        self.env = symshape.ShapeEnv()
+        self._converted: dict[object, Any] = {}
         self._names: dict[str, str] = {}
         self._sources: dict[str, Source] = {}
         places = list(_places(self.inputs))
@@ -46,22 +51,51 @@ class Sizes:
                 while name in self._sources:
                     name += "_"
                 self._names[theirs], self._sources[name] = name, source
-                self.env.symbol(name, None, *env.ranges[theirs])
+
+        data = env.to_json(locations=False)
+        known = [row for row in data["symbols"] if row[0] in self._names]
+        data["symbols"] = [[self._names[name], *rest] for name, *rest in known]
+        if not self._rename(data["nodes"]):
+            raise NotImplementedError("export assumed something of a size that no input gives")
+        self.env = symshape.ShapeEnv.from_json(data)
 
     def convert(self, value: Any) -> Any:
         """Our form of one of torch's numbers, or None if the inputs' sizes do not determine it."""
+        if isinstance(value, int | float):
+            return value
+        key = export.size_key(value)
+        if key not in self._converted:
+            self._converted[key] = self._convert(value)
+        return self._converted[key]
+
+    def _convert(self, value: Any) -> Any:
         try:
-            theirs = self._exported.convert(value)
+            data = symshape.to_json(self._exported.convert(value))
         except NotImplementedError:
             return None
-        if not isinstance(data := symshape.to_json(theirs), dict):
-            return theirs
-        if any(name not in self._names for name in symshape.free_symbols(theirs)):
+        if isinstance(data, dict) and not self._rename(data["nodes"]):
             return None
-        for row in data["nodes"]:
-            if row[0] == "symbol":
-                row[1] = self._names[row[1]]
         return symshape.from_json(data, self.env)
+
+    def of(self, argument: Any) -> Any:
+        """`convert` for a node's argument: a number, or the node that computes one."""
+        value = argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
+        return self.convert(value) if isinstance(value, _NUMBERS) else None
+
+    def typical(self, number: Any) -> Any:
+        """One of our numbers at middling sizes. That is for estimates, which need not be right."""
+        values = {
+            name: min(max(_TYPICAL, low or 0), high or math.inf)
+            for name, (low, high) in self.env.ranges.items()
+        }
+        return symshape.evaluate(number, values)  # type: ignore[arg-type]
+
+    def dim_order(self, tensor: torch.Tensor) -> list[int]:
+        """The dims of an example tensor, from the outermost in memory to the innermost."""
+        strides = [self.convert(stride) for stride in tensor.stride()]
+        if any(stride is None or not self.typical(stride) for stride in strides):
+            return list(range(tensor.dim()))
+        return sorted(range(tensor.dim()), key=lambda dim: -self.typical(strides[dim]))
 
     def shape(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
         """The sizes of an example tensor, or None if one of them depends on data."""
@@ -72,6 +106,13 @@ class Sizes:
         """What the runtime's `Symbols` is made from."""
         sources = {name: list(source) for name, source in self._sources.items()}
         return {"env": self.env.to_json(locations=False), "sources": sources}
+
+    def _rename(self, nodes: list[list[Any]]) -> bool:
+        """Gives the symbols in symshape's JSON our names. False if one of them has none."""
+        symbols = [row for row in nodes if row[0] == "symbol"]
+        for row in symbols:
+            row[1] = self._names.get(row[1])
+        return all(row[1] for row in symbols)
 
 
 def _places(inputs: Sequence[Any]) -> Iterator[tuple[int, int | None, Any]]:

@@ -20,7 +20,7 @@ from truefold.compat.torch_internals import export
 Argument = Any
 
 _PYTHON_NAMES = {function: name for name, function in operators.PYTHON.items()} | {
-    torch.sym_sqrt: "sqrt",  # type: ignore[attr-defined]
+    torch.sym_sqrt: "sqrt",
     torch.sym_sum: "sym_sum",
     operator.not_: "sym_not",
     math.pow: "pow",

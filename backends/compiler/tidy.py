@@ -50,6 +50,12 @@ def remove_unused(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def updated(graph: Graph) -> list[Node]:
+    """The inputs and weights that `graph` changes."""
+    updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return [update.args[0] for update in updates]
+
+
 def owns_memory(node: Node) -> bool:
     """Whether the value of `node` is sure to be in memory that nothing before it uses."""
     if node.target is not operator.getitem:
@@ -101,8 +107,9 @@ def _rewrite(node: Node) -> None:
         _become(node, aten.alias.default, source)
     elif name in ("to", "_to_copy", "type_as", "clone", "lift_fresh_copy"):
         _rewrite_conversion(node, source, values)
-    elif node.target in (aten.view.default, aten._unsafe_view.default):
-        _become(node, aten.reshape.default, source, values["size"])
+    elif node.target in (aten.view.default, aten._unsafe_view.default, aten.reshape.default):
+        original = source.args[0] if source.target is aten.reshape.default else source
+        _become(node, aten.reshape.default, original, values.get("size", values.get("shape")))
     elif name == "view_as":
         _become(node, aten.reshape_as.default, source, values["other"])
     elif node.target in _REINTERPRETING:
@@ -149,12 +156,12 @@ def _rewrite_raw_memory(node: Node, source: Node) -> None:
 def _protect_results(graph: Graph) -> None:
     """Copies the results that are views of weights, or of anything about to be updated."""
     updates = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    updated = {update.args[0] for update in updates}
+    changed = set(updated(graph))
     output = graph.output_node()
     first = updates[0] if updates else output
     for update in updates:
-        if memory_of([update.args[1]]) & updated:
+        if memory_of([update.args[1]]) & changed:
             update.update_arg(1, insert_copy(first, update.args[1]))
     for result in _results(graph):
-        if any(node in updated or node.op == "get_attr" for node in memory_of([result])):
+        if any(node in changed or node.op == "get_attr" for node in memory_of([result])):
             output.replace_input_with(result, insert_copy(first, result))

@@ -117,7 +117,7 @@ class LoweredModule(torch.nn.Module):
         else:
             outputs = handles.backend.execute(handles.by_method[method], inputs)
         if tracked and torch.is_grad_enabled():
-            outputs = _NoGradient.apply(outputs, *tracked)
+            outputs = _NoGradient.apply(outputs, *tracked)  # type: ignore[no-untyped-call]
         return signature.result(outputs)
 
     def _prepared(self) -> _Handles:
@@ -160,7 +160,7 @@ class LoweredModule(torch.nn.Module):
         for name, tensor in document.named_tensors(self._processed).items():
             destination[prefix + name] = tensor
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: Mapping[str, Any],
         prefix: str,
@@ -178,17 +178,18 @@ class LoweredModule(torch.nn.Module):
             error_msgs += [f"{key} must be a tensor of {ours[key].shape}" for key in wrong]
             return
         with torch.no_grad():
-            for key, tensor in given.items():
-                ours[key].copy_(tensor)
+            # Where one tensor is part of another, as with a padded weight, the part prevails.
+            for key in sorted(given, key=lambda key: -ours[key].numel()):
+                ours[key].copy_(given[key])
         self.release()  # A handle may hold something derived from the old values.
 
     def __getstate__(self) -> dict[str, Any]:
-        remade = ("_handles", "_lock", "_signatures")
-        state = {k: v for k, v in super().__getstate__().items() if k not in remade}
+        remade = ("_compiled_call_impl", "_handles", "_lock", "_signatures")
+        state = {name: value for name, value in vars(self).items() if name not in remade}
         return state | {"_processed": document.encode(self._processed)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_handles": None, "_lock": threading.Lock()})
+        vars(self).update(state, _handles=None, _lock=threading.Lock())
         self._signatures = {n: Signature(n, data) for n, data in self._header.signatures.items()}
         stored: Document = self._processed
         # `torch.load(map_location=...)` moves the tensors, and the module follows where it can.

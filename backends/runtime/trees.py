@@ -72,7 +72,7 @@ def flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
         leaves.append(value)
         return
     kind, children = tree[:2]
-    keys = tree[2] if kind in _KEYED else range(len(children))
+    keys: Any = tree[2] if kind in _KEYED else range(len(children))
     if kind in ("dict", "record") and isinstance(value, Mapping):
         if value.keys() != set(keys):
             raise InputError(f"input {path!r}: has the keys {brief(list(value))}, expected {keys}")
@@ -107,13 +107,14 @@ def _builder(tree: Tree, positions: Iterator[int]) -> Callable[[Sequence[Any]], 
         result._fields = keys
         return result
 
-    make: Callable[[list[Any]], Any] = {
+    makers: dict[str, Callable[[list[Any]], Any]] = {
         "tuple": tuple,
         "list": list,
         "dict": lambda values: dict(zip(keys, values, strict=True)),
         "record": lambda values: Record(zip(keys, values, strict=True)),
         "namedtuple": named,
-    }[kind]
+    }
+    make = makers[kind]
     return lambda leaves: make([part(leaves) for part in parts])
 
 

@@ -19,8 +19,8 @@ _BINDINGS: dict[Any, str] = {
     torch._C._VariableFunctions: """
         add.Tensor addmm.default baddbmm.default batch_norm.default bmm.default cat.default
         conv1d.default conv2d.default conv3d.default convolution.default cos.default div.Tensor
-        embedding.default exp.default group_norm.default layer_norm.default log_softmax.int
-        matmul.default max_pool2d.default mm.default mul.Tensor neg.default
+        embedding.default empty_strided.default exp.default group_norm.default layer_norm.default
+        log_softmax.int matmul.default max_pool2d.default mm.default mul.Tensor neg.default
         pow.Tensor_Scalar relu.default rsqrt.default sigmoid.default sin.default softmax.int
         split.Tensor sub.Tensor tanh.default
     """,

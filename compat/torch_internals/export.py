@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -96,6 +97,12 @@ def returns_fresh_memory(target: object) -> bool:
     return not composite or base_name(target) in _FRESH_COMPOSITES
 
 
+def returns_several(target: Any) -> bool:
+    """Whether an operator gives a tuple or a list, from which `getitem` picks."""
+    returns = target._schema.returns
+    return len(returns) != 1 or isinstance(returns[0].type, torch.ListType)
+
+
 def is_random(target: object) -> bool:
     """Whether `target` may draw random numbers."""
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
@@ -184,7 +191,14 @@ def leaves(value: Any) -> list[Any]:
 
 def size_key(size: Any) -> object:
     """Something that is equal for two of torch's sizes that always are. It adds no guard."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+    return size if isinstance(size, int | float) else size.node.expr
+
+
+def example(like: Any, sizes: Sequence[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A contiguous fake tensor for a new node's `meta["val"]`, made with no new guard."""
+    env = like.fake_mode.shape_env
+    with like.fake_mode, env.suppress_guards() if env else contextlib.nullcontext():
+        return torch.empty(list(sizes), dtype=dtype or like.dtype, device=like.device)
 
 
 def dimension_names(sizes: Sequence[Any]) -> dict[str, str]:

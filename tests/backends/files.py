@@ -5,7 +5,21 @@ import json
 import zipfile
 from pathlib import Path
 
+import torch
+
 VERSION_1 = Path(__file__).parent / "data" / "version1.tfold"
+
+
+class Ranker(torch.nn.Module):
+    """The model of the files that have kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.arange(24 * 24.0).view(24, 24).sin())
+
+    def forward(self, x):
+        hidden = torch.layer_norm(x @ self.weight + x, [24])
+        return hidden, hidden.argmax(-1)
 
 
 def entries(path=VERSION_1):

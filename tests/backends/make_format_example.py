@@ -1,13 +1,16 @@
-"""Writes the small file that stays in data/ for a format version. Run it once, for a new one.
+"""Writes the small files that stay in data/ for a format version. Run it once, for a new one.
 
-Its model has a little of everything that the format can express.
+The first model has a little of everything that the format can express. The second has kernels,
+and is lowered where there is no GPU, in both forms of reduction.
 """
 
-import sys
+from pathlib import Path
 
 import torch
 
-from truefold import backends
+from tests.backends import files
+from truefold import backends, compat
+from truefold.backends.runtime import tfold
 
 
 class Model(torch.nn.Module):
@@ -25,6 +28,8 @@ class Model(torch.nn.Module):
 
 
 if __name__ == "__main__":
+    assert not torch.cuda.is_available()
+    stem = Path(__file__).parent / "data" / f"version{tfold.VERSION}"
     batch = torch.export.Dim("batch", min=1, max=100)
     program = torch.export.export(
         Model(),
@@ -32,4 +37,9 @@ if __name__ == "__main__":
         {"options": {"gain": 2, "shift": torch.ones(4, 1)}},
         dynamic_shapes={"x": {0: batch}, "options": {"gain": None, "shift": {0: batch}}},
     )
-    backends.lower(program, "reference").save(sys.argv[1])
+    backends.lower(program, "reference").save(f"{stem}.tfold")
+
+    program = torch.export.export(files.Ranker(), (torch.ones(4, 24),), dynamic_shapes=[{0: batch}])
+    for name, tl_reduce in (("tl_reduce", True), ("mask_and_sum", False)):
+        with compat.override(tl_reduce=tl_reduce):
+            backends.lower(program, "triton", {"archs": ["sm_80"]}).save(f"{stem}_{name}.tfold")

@@ -4,6 +4,7 @@ import torch
 from torch.export import Dim
 
 from truefold import backends
+from truefold.backends.runtime.fused import TritonBackend
 
 BATCH = Dim("batch", min=1, max=64)
 SEQ = Dim("seq", min=1, max=512)
@@ -39,3 +40,26 @@ def layouts(x):
     yield x.permute(reverse).contiguous().permute(reverse)
     yield x.repeat_interleave(2, -1)[..., ::2]
     yield torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+
+
+def fused(model, *args, spec=None, dims=None, **kwargs):
+    """The model lowered to `triton`, such that a call which avoids its kernels fails."""
+    module = lowered(model, *args, backend="triton", spec=spec, dims=dims, **kwargs)
+    handle(module)._plain = None
+    return module
+
+
+def handle(module):
+    return module._prepared().by_method["forward"]
+
+
+def report(module):
+    """What `truefold inspect` shows of a triton module's forward method."""
+    return TritonBackend().describe(module.processed_module)["forward"]
+
+
+def kernels(module):
+    """The operations of each launch, in order."""
+    method = module.processed_module["methods"]["forward"]
+    launches = [step for step in method["block"]["steps"] if step["op"] == "truefold.launch"]
+    return [method["slots"][each["args"][0]["slot"]]["group"]["operations"] for each in launches]

@@ -55,6 +55,27 @@ def test_there_is_a_file_of_every_format_version_and_it_runs():
         assert answer(files.VERSION_1.with_name(f"version{version}.tfold")) == (Y, 1)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["tl_reduce", "mask_and_sum"])
+def test_a_file_lowered_with_no_gpu_runs_on_one(form):
+    module = runtime.load(files.VERSION_1.with_name(f"version1_{form}.tfold"))
+    (kernel,) = module.processed_module["kernels"]
+    assert ("tl.reduce(" in kernel["text"]) == (form == "tl_reduce")
+    for batch in (1, 7, 100):
+        x = torch.randn(batch, 24, generator=torch.Generator().manual_seed(batch))
+        torch.testing.assert_close(module(x.cuda()), files.Ranker()(x), check_device=False)
+
+
+def test_a_file_of_kernels_is_never_interpreted(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    path = files.VERSION_1.with_name("version1_tl_reduce.tfold")
+    with pytest.raises(runtime.BackendUnavailableError, match="it needs an NVIDIA GPU"):
+        runtime.load(path)
+    with pytest.raises(runtime.BackendUnavailableError, match="runs on cuda, not on cpu"):
+        runtime.load(path, "cpu")
+
+
 def test_saving_what_was_loaded_gives_the_same_bytes(path):
     runtime.load(files.VERSION_1).save(path)
     assert path.read_bytes() == files.VERSION_1.read_bytes()

@@ -372,6 +372,7 @@ def test_quick_bindings_take_the_schemas_arguments():
         "conv3d": (image[..., None], kernel[..., None], two, [1] * 3, [1] * 3, [1] * 3, 1),
         "convolution": (image, kernel, two, *conv, True, [0, 0], 1),
         "embedding": (x, torch.tensor([1, 0]), 0, False, False),
+        "empty_strided": ([0, 2], [2, 1]),
         "expand": (x, [3, 2, 4]),
         "group_norm": (image, 2, two, two, 1e-3, False),
         "layer_norm": (x, [4], x[0], x[1], 1e-3, False),

@@ -1,0 +1,70 @@
+"""`torch.compile(model, backend="truefold")`, which torch finds through an entry point."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from truefold import frameguard
+from truefold.backends.compiler import flat, fused, in_process, steps
+from truefold.backends.compiler.problems import LoweringError
+from truefold.backends.compiler.sizes import Sizes
+from truefold.backends.runtime.fused import Method
+from truefold.compat import routes
+from truefold.compat.torch_internals import aot_autograd, export
+
+_log = logging.getLogger(__name__)
+
+# Backward operators that are no more than pointwise work and sums.
+_DECOMPOSED = (
+    "_log_softmax_backward_data",
+    "_softmax_backward_data",
+    "gelu_backward",
+    "leaky_relu_backward",
+    "native_dropout_backward",
+    "sigmoid_backward",
+    "silu_backward",
+    "tanh_backward",
+    "threshold_backward",
+)
+
+
+def backend(graph: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Any:
+    """Fuses the forward and the backward pass of `graph`, each under frameguard."""
+    if given := {name: value for name, value in settings.items() if value}:
+        raise ValueError(f"the truefold backend takes no mode and no options, but got {given}")
+    inner = aot_autograd.backend(frameguard.wrap_backend(_compile), _DECOMPOSED)
+    return frameguard.wrap_backend(inner)(graph, example_inputs)
+
+
+def _compile(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    try:
+        run = _fuse(module)
+    except LoweringError as reason:
+        _log.info("a graph is left to ATen: %s", reason)
+        return aot_autograd.boxed(lambda inputs: module(*inputs))
+    return aot_autograd.boxed(lambda inputs: run(inputs))
+
+
+def _fuse(module: GraphModule) -> Method:
+    device = flat.home_device([node.meta.get("val") for node in module.graph.nodes])
+    if (route := routes.choose(device)).name == "aten":
+        raise LoweringError([(None, route.reason)])
+    if writers := list(filter(export.writes_arguments, flat.all_nodes(module))):
+        raise LoweringError((node, f"{node.target} works in place") for node in writers)
+    program = aot_autograd.like_exported(module)
+    labels = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    graph, sizes = flat.from_module(module), Sizes(program, labels, guards=False)
+    context = steps.Context(device, {}, unlisted={})
+    with aot_autograd.outside_tracing():
+        method = fused.method(graph, sizes, context, in_process.planned_when_called(device))
+        if context.problems:
+            raise LoweringError(context.problems)
+        processed = {"weights": context.weights, "methods": {"forward": method}}
+        return Method(
+            processed, "forward", [], torch.empty(0, device=device).device, 0, context.unlisted
+        )

@@ -1,0 +1,161 @@
+"""Rewrites that let ATen's matrix products and attention take their fastest kernels."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from truefold.backends.compiler import tidy
+from truefold.backends.compiler.sizes import Sizes
+from truefold.compat.torch_internals import export
+from truefold.symshape import known_true
+
+aten = torch.ops.aten
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+_ROW_BYTES = 16
+_WIDE = 1024
+
+
+def attention_mask(make: Node, operands: list[Node], dtype: torch.dtype) -> Any:
+    """Stands in a graph for the runtime's step of this name."""
+    raise NotImplementedError
+
+
+def pad_wide_outputs(
+    graph: Graph, weights: dict[str, torch.Tensor], changing: frozenset[str]
+) -> None:
+    """Gives a wide 16-bit linear layer a few more outputs, which are then sliced off.
+
+    Tensor cores need rows of a multiple of 16 bytes, and a vocabulary such as GPT-2's 50257
+    is several times slower without. The weight becomes a view of the padded one.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.linear.default):
+        x, *parameters = export.named_arguments(node).values()
+        parameters = [each for each in parameters if each is not None]
+        result = node.meta["val"]
+        if any(each.op != "get_attr" or each.target in changing for each in parameters):
+            continue
+        width = weights[parameters[0].target].shape[0]
+        padding = -width % (_ROW_BYTES // 2)
+        regular = [each.meta["val"].shape[:1] for each in parameters] == [(width,)] * len(
+            parameters
+        )
+        matrix = parameters[0].meta["val"].dim() == 2
+        if result.element_size() != 2 or width < _WIDE or not (padding and regular and matrix):
+            continue
+        with graph.inserting_before(node):
+            padded = [_padded(graph, each, weights, padding) for each in parameters]
+            wide = graph.call_function(aten.linear.default, (x, *padded))
+        wide.meta = node.meta | {
+            "val": export.example(result, [*result.shape[:-1], width + padding])
+        }
+        node.target, node.args, node.kwargs = aten.slice.Tensor, (wide, -1, 0, width), {}
+    tidy.remove_unused(graph)
+
+
+def _padded(graph: Graph, weight: Node, weights: dict[str, torch.Tensor], padding: int) -> Node:
+    original, name = weights[str(weight.target)], f"{weight.target} (padded)"
+    if name not in weights:
+        with torch.inference_mode(False):
+            weights[name] = torch.cat([original, original.new_zeros(padding, *original.shape[1:])])
+            for other, tensor in list(weights.items()):
+                if tensor.dtype == original.dtype and tensor.is_set_to(original):
+                    weights[other] = weights[name][: len(original)]
+    node = graph.get_attr(name)
+    node.meta["val"] = export.example(weight.meta["val"], weights[name].shape)
+    return node
+
+
+def prepare_masks(graph: Graph, sizes: Sizes) -> None:
+    """Turns each bool mask into what attention wants once, and not in every layer."""
+    prepared: dict[object, tuple[Node, Any]] = {}
+    from_sizes = _made_from_sizes(graph)
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        values = export.named_arguments(node)
+        mask, query, key = (
+            values["attn_mask"],
+            values["query"].meta["val"],
+            values["key"].meta["val"],
+        )
+        if mask is None or mask.meta["val"].dtype != torch.bool or values["is_causal"]:
+            continue
+        # A mask that is broadcast along a sequence could look causal, and not be.
+        lengths = [sizes.convert(n) for n in (query.shape[-2], key.shape[-2])]
+        shape = sizes.shape(mask.meta["val"]) or ()
+        square = len(shape) >= 2 and all(
+            n is not None and known_true(n == m) for n, m in zip(lengths, shape[-2:], strict=False)
+        )
+        inspectable = square and mask in from_sizes
+        if (wanted := (mask, query.dtype, inspectable)) not in prepared:
+            with graph.inserting_before(node):
+                prepare = _inspected if inspectable else _additive
+                prepared[wanted] = prepare(graph, mask, query.dtype)
+        new_mask, causal = prepared[wanted]
+        node.args = (*list(values.values())[:3], new_mask, values["dropout_p"], causal)
+        node.kwargs = {
+            name: node.kwargs[name] for name in node.kwargs if name in ("scale", "enable_gqa")
+        }
+    tidy.remove_unused(graph)
+
+
+def _made_from_sizes(graph: Graph) -> set[Node]:
+    """The nodes that have the same value in every call with the same sizes."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        name = export.base_name(node.target)
+        if node.target is aten.sym_size.int:
+            fixed = node.args[0].op == "placeholder" or node.args[0] in found
+        elif node.op == "placeholder":
+            fixed = isinstance(node.meta.get("val"), torch.SymInt)
+        else:
+            pure = node.op == "call_function" and not export.is_random(node.target)
+            known = name is not None or not export.is_operator(node.target)
+            fixed = pure and known and "empty" not in (name or "")
+            fixed = fixed and all(each in found for each in node.all_input_nodes)
+        if fixed:
+            found.add(node)
+    return found
+
+
+def _additive(graph: Graph, mask: Node, dtype: torch.dtype) -> tuple[Node, bool]:
+    example = mask.meta["val"]
+    options = {"dtype": dtype, "device": example.device}
+    choices = [
+        graph.call_function(aten.scalar_tensor.default, (x,), options) for x in (0, -math.inf)
+    ]
+    for choice in choices:
+        choice.meta["val"] = export.example(example, (), dtype)
+    additive = graph.call_function(aten.where.self, (mask, *choices))
+    additive.meta["val"] = export.example(example, example.shape, dtype)
+    return additive, False
+
+
+def _inspected(graph: Graph, mask: Node, dtype: torch.dtype) -> tuple[Node, Node]:
+    """Moves the making of `mask` to a subgraph, which the runtime calls only if it has to."""
+    subgraph, operands = Graph(), list[Node]()
+    needed, waiting = set(), [mask]
+    while waiting:
+        if (node := waiting.pop()) not in needed:
+            needed.add(node)
+            waiting += node.all_input_nodes * (node.target is not aten.sym_size.int)
+    copies: dict[Node, Node] = {}
+    ordered = [node for node in graph.nodes if node in needed]
+    for node in ordered:
+        if node.op == "placeholder" or node.target is aten.sym_size.int:
+            operands.append(node)
+            copies[node] = subgraph.placeholder(node.name)
+    for node in ordered:
+        if node not in copies:
+            copies[node] = subgraph.node_copy(node, copies.__getitem__)
+    subgraph.output([copies[mask]])
+    make = graph.get_attr("mask")
+    make.meta["graph"] = subgraph
+    both = graph.call_function(attention_mask, (make, operands, dtype))
+    return graph.call_function(operator.getitem, (both, 0)), graph.call_function(
+        operator.getitem, (both, 1)
+    )

@@ -1,0 +1,115 @@
+"""The triton backend's CUDA graphs, threads and streams."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from tests.backends.programs import BATCH, fused, handle, layouts
+from truefold import backends
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    layers = [nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32)]
+    return nn.Sequential(*layers).cuda().requires_grad_(False)
+
+
+def lowered(model, cuda_graphs):
+    example = torch.ones(2, 32, device="cuda")
+    return fused(model, example, spec={"cuda_graphs": cuda_graphs}, dims=[{0: BATCH}])
+
+
+def rows(count):
+    return torch.randn(count, 32, device="cuda")
+
+
+def test_a_replay_makes_no_call_and_overwrites_no_result(model):
+    module, inputs = lowered(model, True), [rows(3), *layouts(rows(3)), rows(3)]
+    with torch.inference_mode():
+        results = [module(x) for x in inputs[:2]]
+    handle(module)._fused = lambda *args: pytest.fail("the program ran, and not its graph")
+    results += [module(x) for x in inputs[2:]]
+    torch.testing.assert_close(results, [model(x) for x in inputs], rtol=1e-4, atol=1e-4)
+
+
+def test_the_cache_is_bounded_and_does_not_thrash(model, monkeypatch):
+    module, recorded = lowered(model, 2), []
+    cache = handle(module).graphs
+    record = cache._record
+    monkeypatch.setattr(cache, "_record", lambda *args: recorded.append(record(*args)))
+    for index in range(200):
+        x = rows(1 + index % 5)
+        torch.testing.assert_close(module(x), model(x), rtol=1e-4, atol=1e-4)
+        assert len(cache.recordings) <= 2
+    assert 2 < len(recorded) < 12
+
+
+def test_updates_and_random_numbers_happen_once_a_call():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(32))
+
+        def forward(self, x):
+            self.calls += 1
+            return x.add_(self.calls) * 2, torch.rand_like(x)
+
+    module, x = lowered(Model().cuda(), True), torch.zeros(2, 32, device="cuda")
+    results = [module(x) for _ in range(5)]
+    assert [first[0, 0].item() for first, _ in results] == [2, 6, 12, 20, 30] and x[0, 0] == 15
+    assert len({noise.sum().item() for _, noise in results}) == 5
+    assert handle(module).graphs.recordings
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, 3])
+def test_threads_on_their_own_streams_share_a_module(model, cuda_graphs):
+    module, inputs = lowered(model, cuda_graphs), [rows(1 + index % 4) for index in range(240)]
+    torch.cuda.synchronize()
+
+    def work(share):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            results = [module(x) for x in share]
+        stream.synchronize()
+        return results
+
+    shares = [inputs[start : start + 40] for start in range(0, 240, 40)]
+    with ThreadPoolExecutor(6) as pool:
+        results = [result for results in pool.map(work, shares) for result in results]
+    torch.testing.assert_close(results, [model(x) for x in inputs], rtol=1e-4, atol=1e-4)
+    assert not cuda_graphs or len(handle(module).graphs.recordings) == 3
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_inside_the_callers_own_graph(model, cuda_graphs):
+    module, x, graph = lowered(model, cuda_graphs), rows(3), torch.cuda.CUDAGraph()
+    module(x)
+    with torch.cuda.graph(graph):
+        result = module(x)
+    x.copy_(rows(3))
+    graph.replay()
+    torch.testing.assert_close(result, model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_release_frees_the_graphs_and_a_call_makes_them_again(model):
+    module, x = lowered(model, True), rows(64)
+
+    def allocated_after_a_round():
+        for _ in range(3):
+            torch.testing.assert_close(module(x), model(x), rtol=1e-4, atol=1e-4)
+        assert handle(module).graphs.recordings
+        module.release()
+        return torch.cuda.memory_allocated()
+
+    assert allocated_after_a_round() >= allocated_after_a_round()
+
+
+def test_an_input_on_the_cpu_cannot_be_recorded():
+    args = (torch.ones(2, device="cuda"), torch.tensor(2.0))
+    with pytest.raises(backends.LoweringError, match="is on the CPU"):
+        fused(torch.mul, *args, spec={"cuda_graphs": True})
+    assert fused(lambda x, y: (x * y).sin() + 1, *args)(*args).is_cuda
