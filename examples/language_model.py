@@ -1,15 +1,20 @@
 """Trains a small byte-level transformer on a text file, then scores it and samples from it.
 
 The optimizer is `truefold.optim.AdamW`. The loss, the accuracy and the decoding go through
-`truefold.reductions`, so on an NVIDIA GPU they run generated kernels.
+`truefold.reductions`, so on an NVIDIA GPU they run generated kernels. It ends by lowering the
+model to a file, and sampling from that in a new process that cannot import Triton.
 
-Usage: python -m examples.language_model [--text=FILE] [--steps=N]
+Usage: python -m examples.language_model [--text=FILE] [--steps=N] [--save=FILE.tfold]
 """
 
 from __future__ import annotations
 
 import codecs
 import math
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +28,8 @@ from absl import app, flags
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from truefold import optim, reductions
+from truefold import backends, optim, reductions
+from truefold.compat.torch_internals import export
 
 VOCABULARY = 256
 HEAD_WIDTH = 32
@@ -157,6 +163,18 @@ class Transformer(nn.Module):
         return logits
 
 
+class NextByte(nn.Module):
+    """From bytes of shape (batch, length) to the likeliest next one, of shape (batch, 1)."""
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(tokens)
+        return logits[:, -1].argmax(dim=-1, keepdim=True)
+
+
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -231,6 +249,33 @@ def routes(model: Transformer, text: Tensor) -> dict[str, reductions.Explanation
     }
 
 
+def lower(model: Transformer, backend: str) -> backends.LoweredModule:
+    """`NextByte`, for one text of any length up to the context."""
+    tokens = torch.zeros(1, model.context, dtype=torch.long, device=model.head.weight.device)
+    dims = {1: torch.export.Dim("length", min=1, max=model.context)} if model.context > 1 else {}
+    program = torch.export.export(NextByte(model), (tokens,), dynamic_shapes=[dims])
+    return backends.lower(program, backend)
+
+
+def _lower_and_generate(model: Transformer, backend: str) -> None:
+    given = flags.FLAGS
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(given.save or Path(folder, "model.tfold"))
+        lower(model, backend).save(file)
+        print(f"lowered to {backend}: {file.stat().st_size:,} bytes", flush=True)
+        options = [f"--{name}={getattr(given, name)}" for name in ("prompt", "sample", "context")]
+        command = [
+            sys.executable,
+            str(Path(__file__).with_name("generate.py")),
+            *options,
+            "--",
+            file,
+        ]
+        subprocess.run(
+            command, check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        )
+
+
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     # A bf16 loss has three digits, too few to compare two runs by.
     return reductions.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
@@ -253,6 +298,12 @@ def _define_flags() -> None:
     flags.DEFINE_integer("layers", Config.layers, "Transformer blocks.", lower_bound=1)
     flags.DEFINE_integer("seed", 0, "Of the weights and batches.", 0, 2**31 - 1)
     flags.DEFINE_bool("cpu", False, "Stay on the CPU even if there is a GPU.")
+    flags.DEFINE_string("save", None, "Keep the lowered model as this .tfold file.")
+    flags.register_validator(
+        "save",
+        lambda path: not path or (Path(path).parent.is_dir() and not Path(path).is_dir()),
+        "it must name a file in a folder that exists",
+    )
     flags.register_validator("prompt", bool, "it must not be empty")
     flags.register_validator(
         "width", lambda width: width % HEAD_WIDTH == 0, f"it must be a multiple of {HEAD_WIDTH}"
@@ -284,8 +335,15 @@ def main(argv: Sequence[str]) -> None:
     prompt = given.prompt.encode(errors="surrogateescape")
     sampled = prompt + sample(model, prompt, given.sample)
     print(f"greedy sample: {sampled.decode(errors='replace')!r}")
-    for name, explanation in routes(model, corpus.held_out).items():
+    taken = routes(model, corpus.held_out)
+    for name, explanation in taken.items():
         print(f"route of {name}: {explanation.route} ({explanation.reason})")
+    try:
+        export.require_export()
+    except RuntimeError as error:  # Training works on an older torch than lowering does.
+        print(f"not lowered: {error}")
+        return
+    _lower_and_generate(model, "triton" if taken["argmax"].route == "gpu" else "reference")
 
 
 if __name__ == "__main__":
