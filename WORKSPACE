@@ -1,6 +1,6 @@
 workspace(name = "truefold")
 
-load("//tools:python_env.bzl", "python_envs")
+load("//tools:python_env.bzl", "python_env")
 
 # Stand-ins that re-export Bazel's native rules, so that a build downloads nothing.
 # Only this file reads them: a downstream workspace brings the real rules.
@@ -14,4 +14,6 @@ load("//tools:python_env.bzl", "python_envs")
     "rules_python",
 ]]
 
-python_envs()
+python_env(name = "python_env")
+
+register_toolchains("@python_env//:toolchain")

@@ -5,4 +5,6 @@ py_library(
     testonly = True,
     srcs = ["conftest.py"] + glob(["harness/*.py"]),
     visibility = ["//tests:__subpackages__"],
+    # Its pytest plugin audits every test.
+    deps = ["//frameguard"],
 )

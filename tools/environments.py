@@ -12,6 +12,7 @@ import contextlib
 import fcntl
 import os
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,10 +28,14 @@ LEGS: dict[str, dict[str, Any]] = _MATRIX["LEGS"]
 _PYTHON = "3.11"
 
 
+class InstallError(RuntimeError):
+    """An environment or a program could not be installed."""
+
+
 def tools_dir() -> Path:
     """Where environments and programs are installed."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRUEFOLD_TOOLS_DIR") or cache / "truefold-tools")
+    return Path(os.environ.get("TRUEFOLD_TOOLS_DIR") or cache / "truefold-tools").absolute()
 
 
 def conda_prefix(name: str, spec: str) -> Path | None:
@@ -45,7 +50,8 @@ def conda_prefix(name: str, spec: str) -> Path | None:
             options = ("-y", "-q", "--override-channels", "-c", "conda-forge")
             try:
                 _run(client, "create", "-p", prefix, *options, spec)
-            except subprocess.CalledProcessError:
+            except InstallError as error:
+                print(error, file=sys.stderr)
                 return None
             _stamp(prefix).write_text(spec)
     return prefix
@@ -53,10 +59,8 @@ def conda_prefix(name: str, spec: str) -> Path | None:
 
 def leg_python(name: str) -> Path:
     """The interpreter of leg `name`, installed first if need be."""
-    if name not in LEGS:
-        raise SystemExit(f"unknown leg {name!r}; the legs are {', '.join(LEGS)}")
     leg = LEGS[name]
-    base = _base_python(leg["base"])
+    base = base_python(leg["base"], **BASES[leg["base"]])
     if not leg["overlay"]:
         return base
     root = tools_dir() / "legs" / name
@@ -70,19 +74,21 @@ def leg_python(name: str) -> Path:
     return python
 
 
-def _base_python(name: str) -> Path:
-    base = BASES[name]
+def base_python(name: str, install: Sequence[str], remove: Sequence[str] = ()) -> Path:
+    """The interpreter of the virtual environment `name`, installed first if need be."""
     root = tools_dir() / "bases" / name
     python = root / "bin" / "python"
-    with _building(root, repr(base)) as stale:
+    recipe = repr({"install": list(install), "remove": list(remove)})
+    with _building(root, recipe) as stale:
         if stale:
             print(f"Installing {name} in {root}", file=sys.stderr)
-            if not python.exists():
-                _run(_system_python(), "-m", "venv", root)
-            _pip(python, "install", *base["install"])
-            if base["remove"]:
-                _pip(python, "uninstall", "-y", *base["remove"])
-            _stamp(root).write_text(repr(base))
+            # An interrupted `venv` leaves an interpreter with no pip.
+            if not (root / "bin" / "pip").exists():
+                _run(_system_python(), "-m", "venv", "--clear", root)
+            _pip(python, "install", *install)
+            if remove:
+                _pip(python, "uninstall", "-y", *remove)
+            _stamp(root).write_text(recipe)
     return python
 
 
@@ -90,11 +96,12 @@ def _system_python() -> Path:
     if "{}.{}".format(*sys.version_info) == _PYTHON:
         return Path(sys.executable)
     found = shutil.which(f"python{_PYTHON}")
-    if found:
+    # pyenv puts a name on PATH for versions that it will refuse to run.
+    if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:
         return Path(found)
     prefix = conda_prefix("python", f"python={_PYTHON}")
     if prefix is None:
-        raise SystemExit(f"the matrix needs python{_PYTHON} on PATH, or micromamba to install it")
+        raise InstallError(f"this needs python{_PYTHON} on PATH, or micromamba to install it")
     return prefix / "bin" / "python"
 
 
@@ -121,14 +128,19 @@ def _pip(python: Path, command: str, *arguments: str) -> None:
 
 
 def _run(*command: str | Path) -> None:
-    # Standard output carries the interpreter's path, and nothing else.
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    # Even when quiet, pip warns of every overlay that a torch did not ask for.
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        raise InstallError(f"{shlex.join(map(str, command))} failed:\n{done.stdout.strip()}")
 
 
 def main(arguments: Sequence[str]) -> None:
-    if len(arguments) != 1:
-        raise SystemExit(f"usage: environments.py {{{'|'.join(LEGS)}}}")
-    print(leg_python(arguments[0]))
+    if len(arguments) != 1 or arguments[0] not in LEGS:
+        raise SystemExit(f"name one leg of the matrix: {', '.join(LEGS)}")
+    try:
+        print(leg_python(arguments[0]))
+    except InstallError as error:
+        raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -26,14 +26,16 @@ def find(name: str) -> Program | None:
     env = dict(os.environ)
     path = env.get("BAZEL_REAL") if name == "bazel" else None
     path = path or shutil.which(name)
-    if path and (name != "bazel" or _is_bazel_7(path)):
-        return Program(path, env)
-    prefix = conda_prefix(name, _SPECS[name])
-    if prefix is None:
-        return None
+    if not path or (name == "bazel" and not _is_bazel_7(path)):
+        prefix = conda_prefix(name, _SPECS[name])
+        if prefix is None:
+            return None
+        path = str(prefix / "bin" / name)
+        if name == "bazel":
+            env["JAVA_HOME"] = str(prefix / "lib" / "jvm")
     if name == "bazel":
-        env["JAVA_HOME"] = str(prefix / "lib" / "jvm")
-    return Program(str(prefix / "bin" / name), env)
+        env["TRUEFOLD_BAZEL"] = path  # For the tests that build a workspace of their own.
+    return Program(path, env)
 
 
 def _is_bazel_7(path: str) -> bool:

@@ -1,6 +1,4 @@
-"""A Python toolchain for each leg of the matrix, with real installed packages."""
-
-load(":matrix.bzl", "LEGS")
+"""The Python toolchain of one leg of the matrix, with real installed packages."""
 
 _BUILD = """
 load("@bazel_tools//tools/python:toolchain.bzl", "py_runtime_pair")
@@ -32,7 +30,8 @@ def _run(ctx, *command):
 
 def _python_env_impl(ctx):
     ctx.watch(Label(":matrix.bzl"))
-    python = _run(ctx, "python3", ctx.path(Label(":environments.py")), ctx.attr.leg)
+    leg = ctx.os.environ.get("TRUEFOLD_LEG", "newest")
+    python = _run(ctx, "python3", ctx.path(Label(":environments.py")), leg)
     ctx.watch(python)
 
     # An input of every test, so that a cached result dies with the packages it saw.
@@ -40,14 +39,9 @@ def _python_env_impl(ctx):
     ctx.file("python", '#!/bin/sh\nexec "{}" "$@"\n'.format(python), executable = True)
     ctx.file("BUILD", _BUILD)
 
-_python_env = repository_rule(
+python_env = repository_rule(
+    doc = "Holds the leg that $TRUEFOLD_LEG names, so a build installs that one and no other.",
     implementation = _python_env_impl,
-    attrs = {"leg": attr.string(mandatory = True)},
-    environ = ["TRUEFOLD_TOOLS_DIR", "XDG_CACHE_HOME"],
+    environ = ["TRUEFOLD_LEG", "TRUEFOLD_TOOLS_DIR", "XDG_CACHE_HOME"],
     local = True,
 )
-
-def python_envs(name = "py"):
-    """Declares @py_LEG for every leg. Each is installed when a build first needs it."""
-    for leg in LEGS:
-        _python_env(name = name + "_" + leg, leg = leg)
