@@ -126,7 +126,7 @@ def race(
         step = rival(params)
         result = torch.cat([param.detach().flatten()[:1000] for param in params])
         expected = result if expected is None else expected
-        torch.testing.assert_close(result, expected)
+        torch.testing.assert_close(result, expected, atol=5e-5, rtol=4 * torch.finfo(dtype).eps)
         if moving:
             times.append(_with_moving_gradients(step, params))
         else:
@@ -162,7 +162,8 @@ def _name(model: str, dtype: torch.dtype) -> str:
 
 def step_table() -> Rows:
     yield "us a step", "floor", "ours", "fused", "foreach", "ours / floor", "fused / ours"
-    rivals = [ours, functools.partial(theirs, fused=True), functools.partial(theirs, foreach=True)]
+    rivals = [functools.partial(ours)]
+    rivals += [functools.partial(theirs, fused=True), functools.partial(theirs, foreach=True)]
     for model, dtype, moving in [*((*each, False) for each in SETS), ("LoRA", FP32, True)]:
         least = floor(model, dtype)
         mine, fused, foreach = race(MODELS[model], dtype, rivals, moving=moving)

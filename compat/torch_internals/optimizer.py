@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -143,34 +142,35 @@ def advance_versions(tensors: Sequence[Tensor]) -> None:
                 torch.autograd.graph.increment_version(tensor)
 
 
-def fused_adam(
-    columns: Sequence[list[Tensor]],
-    steps: list[Tensor],
-    *,
-    decoupled: bool,
-    found_inf: Tensor | None,
-    **options: Any,
-) -> None:
-    """torch's fused step, which ignores strides: each row of `columns` must be dense and alike.
-
-    Args:
-        columns: Parameters, gradients, both moments, and the maxima or an empty list.
-        steps: The counts before this step. They are advanced.
-        decoupled: AdamW rather than Adam.
-        found_inf: On the parameters' device. If it is 1, nothing changes.
-        **options: lr, beta1, beta2, weight_decay and eps as floats; amsgrad and maximize.
-    """
-    if found_inf is not None:
+def count_step(steps: list[Tensor], found_inf: Tensor | None) -> None:
+    """Adds 1 to each of `steps`, unless `found_inf`, which is on their device, is 1."""
+    if steps[0].device.type not in ("cpu", "cuda"):
+        for step in steps:
+            step.add_(1 if found_inf is None else 1 - found_inf)
+    elif found_inf is not None:
         torch._foreach_add_(steps, [1 - found_inf] * len(steps))
     elif steps[0].is_cpu:
         # A Python number would be wrapped in a new tensor for each of them.
-        torch._foreach_add_(steps, _one(), alpha=1.0)
+        torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
     else:
         torch._foreach_add_(steps, 1)
+
+
+def products(tensors: Sequence[Tensor], factor: float | Tensor) -> list[Tensor]:
+    """Each of `tensors` times `factor`, in few launches."""
+    return list(torch._foreach_mul(list(tensors), factor))
+
+
+def fused_adam(columns: Sequence[Sequence[Tensor]], *, decoupled: bool, **options: Any) -> None:
+    """torch's fused step, which ignores strides: each row of `columns` must be dense and alike.
+
+    Args:
+        columns: Parameters, gradients, step counts that are already advanced, both moments, and
+            with amsgrad the maxima.
+        decoupled: AdamW rather than Adam.
+        **options: lr, beta1, beta2, weight_decay and eps as floats; maximize and found_inf.
+    """
+    params, grads, steps, exp_avgs, exp_avg_sqs, *rest = map(list, columns)
     fused: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
-    fused(*columns, steps, found_inf=found_inf, **options)
-
-
-@functools.cache
-def _one() -> Tensor:
-    return torch.ones((), dtype=torch.float32, device="cpu")
+    maxima = rest[0] if rest else []
+    fused(params, grads, exp_avgs, exp_avg_sqs, maxima, steps, amsgrad=bool(rest), **options)

@@ -241,6 +241,18 @@ def test_without_triton_it_is_torchs_fused_step():
     assert_same_bits(*results)
 
 
+def test_without_triton_clipping_does_not_wait():
+    params = parameters("cuda", 5_000_000, (3, 3)) + parameters("cuda", 9, dtype=torch.bfloat16)
+    shadow = Shadow(optim.AdamW(params, betas=(0.5, 0.75), max_grad_norm=100.0))
+    give_gradients(params)
+    with compat.override(triton=False):
+        shadow.step()
+        shadow.step_reference()
+        with never_waiting():
+            shadow.optimizer.step()
+    shadow.check()
+
+
 def test_steps_on_other_streams(kernel):
     params = parameters("cuda", 50_000)
     shadow = Shadow(optim.AdamW(params, max_grad_norm=1.0))

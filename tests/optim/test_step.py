@@ -106,10 +106,17 @@ def test_any_strides_and_the_neighbours_are_untouched(route, monkeypatch, data, 
     assert_same_bits(base, before)
 
 
-def test_strided_tensors_of_several_chunks(route):
+def test_strided_tensors_of_several_chunks(route, monkeypatch):
+    monkeypatch.setattr(aten, "CPU_PIECE", 1000)
     channels_last = torch.randn(9, 16, 6, 6).to(route.device, memory_format=torch.channels_last)
     transposed = torch.randn(67, 71).to(route.device).t()
-    follow(route, [channels_last, transposed], steps=2)
+    shadow = Shadow(optim.AdamW([channels_last, transposed], lr=0.1, max_grad_norm=50.0))
+    for layout in (torch.contiguous_format, torch.preserve_format):
+        for param in (channels_last, transposed):
+            param.grad = torch.randn_like(param, memory_format=layout)
+        shadow.step()
+    shadow.check()
+    route.check(shadow.optimizer)
 
 
 def test_expanded_and_conjugated_gradients(route):
