@@ -44,6 +44,8 @@ _MOVES = [
     (0.5, 2, 1, 1, 0.5),
     (0.5, 1, 1, 1, 1),
     (2, 1, 1, 1, 1),
+    (1, 1, 1, 2, 1),
+    (1, 1, 1, 0.5, 1),
 ]
 
 
@@ -62,6 +64,8 @@ def neighbours(choice: Choice, length: int) -> list[Choice]:
             continue
         moved = dataclasses.replace(tile, rows=rows, lanes=lanes, unroll=unroll, warps=warps)
         found.append((moved, parts if tile.split else 1))
+    if not tile.looped and length > 8:
+        found += [(dataclasses.replace(tile, looped=True, unroll=u), 1) for u in (2, 4, 8)]
     return list(dict.fromkeys(found))
 
 

@@ -72,3 +72,12 @@ def extra_bytes(call: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def temporary_bytes(call: Callable[[], object]) -> int:
+    """The peak GPU memory that `call` allocates beyond its results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return peak

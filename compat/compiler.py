@@ -13,7 +13,7 @@ from truefold.compat.flags import features
 from truefold.compat.kernel import Binary, KernelSource, capability
 
 # Part of every key: raise it when the same source would now give another entry.
-_ENTRY_FORMAT = 2
+_ENTRY_FORMAT = 3
 _MAX_WORKERS = 8
 
 

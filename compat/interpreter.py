@@ -42,6 +42,7 @@ class InterpretedKernel:
             "__name__": "truefold_kernel",
             "triton": types.SimpleNamespace(**{**vars(triton), "jit": _DeviceFunction}),
             "tl": tl,
+            "range": _counters,
             "libdevice": interpreter_shims.Libdevice(),
         }
         exec(compile(source.text, path, "exec"), scope)
@@ -74,6 +75,11 @@ class _DeviceFunction:
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Any:
     return engine.InterpretedFunction(function).rewrite()
+
+
+def _counters(*bounds: Any) -> Iterator[Any]:
+    """`range`, whose counter is a 32-bit value of the kernel, as it is when compiled."""
+    return (_argument(Param("counter", "i32"), counter) for counter in range(*bounds))
 
 
 def _argument(param: Param, value: float) -> Any:

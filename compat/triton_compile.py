@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -76,12 +77,21 @@ def _triton_2_0(kernel: Any, source: KernelSource, capability: int) -> Built:
     stages = triton.compiler
     hints = stages.instance_descriptor(_divisible(source), ())
     module = stages.ast_to_ttir(kernel, _types(source), hints, {})
-    if hasattr(stages, "optimize_ttgir"):  # Builds after 2.0.0 split this stage in two.
-        module = stages.optimize_ttgir(
-            stages.ttir_to_ttgir(module, source.num_warps), 1, capability
-        )
-    else:
-        module = stages.ttir_to_ttgir(module, source.num_warps, 1, capability)
+    passes = stages._triton.ir.pass_manager(module.context)
+    passes.add_convert_triton_to_tritongpu_pass(source.num_warps)
+    # When a loop carries several blocks, and its loads have another layout than theirs, the
+    # pass that removes conversions can run for ever. Uncoalesced, all have the same layout:
+    # neighbouring threads still read neighbouring elements, but one at a time.
+    if not re.search(r"%\w+:\d+ = scf\.for", str(module)):
+        passes.add_coalesce_pass()
+    for cleanup in (passes.add_canonicalizer_pass, passes.add_licm_pass, passes.add_cse_pass):
+        passes.add_tritongpu_combine_pass(capability)
+        cleanup()
+        passes.add_cse_pass()
+    passes.add_tritongpu_decompose_conversions_pass()
+    passes.add_symbol_dce_pass()
+    passes.add_tritongpu_reorder_instructions_pass()
+    passes.run(module)
     ptx = stages.llir_to_ptx(stages.ttgir_to_llir(module, None, capability), capability)
     return stages.ptx_to_cubin(ptx, capability), ptx, stages._triton.get_shared_memory_size(module)
 

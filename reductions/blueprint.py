@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -38,6 +38,13 @@ class Tile:
     looped: bool = False
     split: bool = False
     peel: bool = False
+
+    @property
+    def merging(self) -> Tile:
+        """The tile of a kernel that only merges partial states. Its time is all latency."""
+        rows = max(1, self.rows // 8) if self.rows > 16 else 1
+        lanes = self.lanes if self.lanes <= 32 else 512 // rows
+        return replace(self, rows=rows, lanes=lanes, unroll=1, warps=4, vector=1, peel=False)
 
     @property
     def schedule(self) -> ScheduleName:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,15 +12,17 @@ from truefold.compat.flags import features
 from truefold.compat.routes import interpreting
 from truefold.compat.torch_internals import dispatch as internals
 from truefold.compat.torch_internals.dispatch import (
-    is_any_autocast_on,
     is_dynamo_tracing,
-    is_intercepted,
+    is_forward_ad_on,
 )
 from truefold.reductions import admission, executor, gradients
 from truefold.reductions.admission import PLAIN, NoKernel, inspecting
 from truefold.reductions.catalog import Arguments, Call, Operation
 from truefold.reductions.computation import TensorSpec
 from truefold.reductions.executor import Runner, plans
+
+# Tensors of one shape that differ in type, strides or device, each with its plan at hand.
+_SHORTCUTS_FOR_A_KEY = 4
 
 
 def run(
@@ -36,20 +39,31 @@ def run(
         from truefold.reductions import custom_ops
 
         return custom_ops.traced(operation, x, Arguments(dim, keepdim, dtype, parameter))
-    if type(x) in PLAIN and not (inspecting or is_intercepted()):
-        if not (x.is_cuda or (x.is_cpu and interpreting())):
+    key = None
+    if type(x) in PLAIN and not inspecting:
+        if not (x.is_cuda or interpreting()):
             return operation.in_torch(x, Arguments(dim, keepdim, dtype, parameter))
         try:
             address = x.data_ptr()
-            runner, call = plans[_key(operation, x, address, dim, keepdim, dtype, parameter)]
-        except (KeyError, TypeError, RuntimeError):
-            pass
-        else:
-            if address and not is_any_autocast_on():
-                if x.requires_grad:
-                    return _differentiably(operation, call, runner, x)
-                return operation.pack(runner(address))
-    return _run_slowly(operation, x, Arguments(dim, keepdim, dtype, parameter))
+            flags = features().fingerprint
+            # With their types, since 1, 1.0 and True are one key, and torch accepts only one.
+            key = (
+                operation, dim if type(dim) is not list else tuple(dim), type(dim), keepdim, type(keepdim),
+                dtype, parameter, x.shape, address & 15, flags,
+            )  # fmt: skip
+            # One call into torch checks all else: strides, type, device, transforms, autocast.
+            for is_alike, runner, differentiable in plans.get(key, ()):
+                if is_alike(x) and not is_forward_ad_on():
+                    break
+            else:
+                runner = None
+        except (TypeError, RuntimeError):
+            key = runner = None
+        if runner:
+            if differentiable:
+                return _differentiably(operation, differentiable, runner, x)
+            return operation.pack(runner(address))
+    return _run_slowly(operation, x, Arguments(dim, keepdim, dtype, parameter), key)
 
 
 def planned(operation: Operation, x: Tensor, given: Arguments) -> tuple[Runner, Call]:
@@ -60,7 +74,7 @@ def planned(operation: Operation, x: Tensor, given: Arguments) -> tuple[Runner, 
     """
     device = admission.admit([x])
     call = operation.resolve(x.shape, x.dtype, given)
-    key = _key(operation, x, x.data_ptr(), *given)
+    key = (operation, call, admission.tensor_key(x), features().fingerprint)
     found: tuple[Runner, Call] | None = None if admission.is_inspected() else plans.get(key)
     if found is None:
         (runner,) = executor.prepare([operation.describe(TensorSpec.of(x), call)], device)
@@ -76,30 +90,10 @@ def autocast_type(operation: Operation, x: Tensor, given: Arguments) -> torch.dt
     return torch.float32 if isinstance(probe, Tensor) and probe.dtype is torch.float32 else None
 
 
-def _key(
-    operation: Operation,
-    x: Tensor,
-    address: int,
-    dim: Any,
-    keepdim: Any,
-    dtype: Any,
-    parameter: Any,
-) -> tuple[Any, ...]:
-    # With its types, since 1, 1.0 and True are one key, and torch accepts only one of them.
-    kind = type(dim)
-    if kind is list:
-        dim = tuple(dim)
-    return (
-        *(operation, dim, kind, keepdim, type(keepdim), dtype, parameter),
-        *(x.shape, x.stride(), x.dtype, address & 15, x.get_device(), x.is_neg()),
-        features().fingerprint,
-    )
-
-
 _autocast_types: dict[tuple[Operation, torch.dtype, str], torch.dtype | None] = {}
 
 
-def _run_slowly(operation: Operation, x: Tensor, given: Arguments) -> Any:
+def _run_slowly(operation: Operation, x: Tensor, given: Arguments, key: Hashable) -> Any:
     if isinstance(x, Tensor) and internals.is_innermost_vmap_over(x) and not inspecting:
         from truefold.reductions import batching
 
@@ -117,6 +111,9 @@ def _run_slowly(operation: Operation, x: Tensor, given: Arguments) -> Any:
     except NoKernel as refusal:
         admission.report(refusal)
     else:
+        if key and len(known := plans.get(key, ())) < _SHORTCUTS_FOR_A_KEY:
+            shortcut = (internals.likeness_test(x), runner, call if x.requires_grad else None)
+            executor.remember(key, (*known, shortcut))
         return _differentiably(operation, call, runner, x)
     return operation.in_torch(x, given)
 

@@ -26,7 +26,7 @@ _plans_lock = threading.Lock()
 
 def remember(key: Hashable, plan: Any) -> None:
     with _plans_lock:
-        if len(plans) >= MAX_PLANS:
+        if len(plans) >= MAX_PLANS and key not in plans:
             del plans[next(iter(plans))]
         plans[key] = plan
 

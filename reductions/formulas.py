@@ -9,7 +9,7 @@ import torch
 
 from truefold.reductions import records
 from truefold.reductions.computation import Computation
-from truefold.reductions.expression import Node, apply, cast, is_finite, is_inf, where
+from truefold.reductions.expression import Node, apply, cast, is_inf, where
 from truefold.reductions.records import Reduction, State
 
 
@@ -77,10 +77,8 @@ def variance(row: Row, x: Node, correction: float) -> Node:
 
 
 def mean_beside_variance(row: Row, x: Node) -> Node:
-    """A plain sum is the more exact near zero, and the moments' own mean cannot overflow."""
-    squares, anchor, offset = row.fold(records.moments(x.dtype), x)
-    plain = mean(row, x)
-    return where(squares.eq(0) | (is_inf(plain) & is_finite(offset)), anchor + offset, plain)
+    _, anchor, offset = row.fold(records.moments(x.dtype), x)
+    return anchor + offset
 
 
 def logsumexp(row: Row, x: Node) -> Node:
@@ -96,7 +94,7 @@ def softmax_terms(row: Row, x: Node) -> tuple[Node, Node]:
 
 def softmax(row: Row, x: Node) -> Node:
     shift, summed = softmax_terms(row, x)
-    return apply("fast_exp", x - shift) * (1 / summed)
+    return apply("fast_exp", x - shift) * apply("fast_div", 1, summed)
 
 
 def log_softmax(row: Row, x: Node) -> Node:

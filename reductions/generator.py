@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,10 +27,11 @@ _ZERO = const(0, torch.int32)
 
 @dataclass(frozen=True)
 class Generated:
-    """A kernel, what to pass for each parameter, and whether it runs once for each split."""
+    """A kernel, what to pass for each parameter, and how its grid covers the rows."""
 
     source: KernelSource
     arguments: tuple[Argument, ...]
+    rows: int
     per_split: bool
 
 
@@ -52,11 +53,12 @@ def partial_states(stores: Sequence[tuple[int, Node]]) -> list[tuple[Node, int]]
 @functools.lru_cache(maxsize=1024)
 def generate(blueprint: Blueprint) -> tuple[Generated, ...]:
     """The kernels, in the order in which they run."""
-    kernels = [_Kernel(blueprint)]
+    kernels, tile = [_Kernel(blueprint)], blueprint.tile
     for stage in stages(blueprint.stores):
         kernels[-1].fold(stage)
-        if blueprint.tile.split:
-            kernels.append(_Kernel(blueprint))
+        if tile.split:
+            only_merges = kernels[-1].is_last_sweep(stage)
+            kernels.append(_Kernel(replace(blueprint, tile=tile.merging if only_merges else tile)))
     kernels[-1].store()
     return tuple(kernel.finish(number, len(kernels)) for number, kernel in enumerate(kernels))
 
@@ -78,8 +80,7 @@ class _Kernel:
     def fold(self, folds: Sequence[Node]) -> None:
         """One sweep, after which the folds' states are known, or stored as partial states."""
         tile, lifted = self._tile, [arg for fold in folds for arg in fold.args]
-        last = folds[0] in stages(self._blueprint.stores)[-1] and not self._element_stores()
-        self._prepare(lifted, "" if last else "evict_last")
+        self._prepare(lifted, "" if self.is_last_sweep(folds) else "evict_last")
         # With one reduced axis, a later block holds later logical indices.
         in_order = self._blueprint.reduced <= 1
         if tile.looped:
@@ -103,6 +104,9 @@ class _Kernel:
             self._states[fold] = self._folder.across_lanes(fold.detail, widths, in_order, length)
             if tile.split:
                 self._store_partial(fold)
+
+    def is_last_sweep(self, folds: Sequence[Node]) -> bool:
+        return folds[0] in stages(self._blueprint.stores)[-1] and not self._element_stores()
 
     def store(self) -> None:
         """Writes the outputs: those with one value a row, then a sweep for the others."""
@@ -146,7 +150,7 @@ class _Kernel:
         source = KernelSource(
             self._name, title + "\n\n\n".join(functions) + "\n", params, tile.warps
         )
-        return Generated(source, tuple(arguments), self._per_split)
+        return Generated(source, tuple(arguments), tile.rows, self._per_split)
 
     # Blocks
 
@@ -183,7 +187,7 @@ class _Kernel:
         return Place(Reach.LANE, index, valid, self._at.rows)
 
     def _loops(self) -> Iterator[list[Place]]:
-        """Opens a loop over whole steps, with no mask, then one over the blocks that remain."""
+        """Opens a loop over whole steps, with no mask, then one over the half steps left."""
         tile, keep, dtype = self._tile, self._writer.keep, self._at.index_dtype
         self._at.arange(Shape(lanes=tile.lanes))
         step, start, end = tile.lanes * tile.unroll, const(0, dtype), self._end
@@ -194,17 +198,20 @@ class _Kernel:
             todo = keep("todo", apply("max", apply("min", end - start, chunk), 0))
         else:
             todo = end
-        done = _ZERO
+        done, tail = _ZERO, max(1, tile.unroll // 2)
         if tile.unroll > 1:
             steps = keep("steps", cast(apply("quotient", todo, step), torch.int32))
             with self._writer.loop("step", _ZERO, steps) as counter:
                 first = keep("first", start + cast(counter, dtype) * step)
                 yield [self._block(first + i * tile.lanes, None) for i in range(tile.unroll)]
-            done = steps * tile.unroll
-        blocks = cast(apply("quotient", todo + (tile.lanes - 1), tile.lanes), torch.int32)
-        with self._writer.loop("rest", done, blocks) as counter:
-            first = start + cast(counter, dtype) * tile.lanes
-            yield [self._block(first, end if tile.lanes > 1 else None)]
+            done = steps * 2
+        span = tail * tile.lanes
+        halves = cast(apply("quotient", todo + (span - 1), span), torch.int32)
+        with self._writer.loop("rest", done, halves) as counter:
+            first = keep("first", start + cast(counter, dtype) * span)
+            yield [
+                self._block(first + i * tile.lanes, end if span > 1 else None) for i in range(tail)
+            ]
 
     # Values
 

@@ -300,9 +300,7 @@ def std_mean(
     return result
 
 
-def logsumexp(
-    input: Tensor, dim: int | Sequence[int], keepdim: bool = False, **others: Any
-) -> Tensor:
+def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False, **others: Any) -> Tensor:
     """The log of the sum of exponentials, in one pass and with no overflow.
 
     >>> logsumexp(torch.tensor([1000.0, -torch.inf]), 0)
@@ -352,7 +350,9 @@ def vector_norm(
     return result
 
 
-def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, **others: Any) -> Tensor:
+def softmax(
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **others: Any
+) -> Tensor:
     """Exponentials that sum to 1 along `dim`.
 
     >>> softmax(torch.zeros(2), 0)
@@ -364,7 +364,9 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, **others:
     return result
 
 
-def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, **others: Any) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **others: Any
+) -> Tensor:
     """The log of `softmax`.
 
     >>> log_softmax(torch.zeros(2), 0)
@@ -378,7 +380,7 @@ def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None, **oth
 
 def _required(dim: Any) -> Any:
     if dim is None:
-        raise TypeError("argument 'dim' must name a dim, and cannot be None")
+        raise TypeError("the argument 'dim' is required, and cannot be None")
     return dim
 
 

@@ -94,7 +94,7 @@ def make_plan(computation: Computation, processors: int = schedule.PROCESSORS) -
     launches = []
     for kernel in generator.generate(blueprint):
         count = sum(param.type.startswith("*") for param in kernel.source.params)
-        grid = (ceil_div(layout.rows, tile.rows), splits if kernel.per_split else 1, 1)
+        grid = (ceil_div(layout.rows, kernel.rows), splits if kernel.per_split else 1, 1)
         pointers = tuple(map(pointer, kernel.arguments[:count]))
         numbers = tuple(map(number, kernel.arguments[count:]))
         launches.append(Launch(kernel.source, grid, pointers, numbers))

@@ -183,23 +183,31 @@ def extremum(dtype: torch.dtype, index_dtype: torch.dtype, largest: bool) -> Red
 
 @functools.cache
 def moments(dtype: torch.dtype) -> Reduction:
-    """The sum of squared deviations, then the mean as an anchor and an offset from it.
+    """The sum of squared deviations, then the mean as an anchor and a small offset from it.
 
-    The anchor is the largest element. Subtracting it first is exact when the mean dwarfs the
-    spread, which is where a running mean loses its digits, and gives a constant row no variance.
+    The anchor is the mean as rounded, and the offset is what rounding lost. Subtracting the
+    anchor first is exact when the mean dwarfs the spread, where a running mean loses its digits.
     """
 
     def fold(state: State, members: Members) -> State:
         anchors, counts, offsets, squares = state
-        anchor = members.across("max", anchors)
         length = members.length
         count = members.across("add", counts) if length is None else cast(length, dtype)
-        means = where(counts > 0, (anchors - anchor) + offsets, 0)
-        offset = apply("fast_div", members.across("add", counts * means), apply("max", count, 1))
+        share = apply("fast_div", 1, apply("max", count, 1))
+        anchor = members.across("add", counts * share * anchors)
+        means = (anchors - anchor) + offsets
+        offset = members.across("add", counts * means) * share
         gaps = means - offset
         return anchor, count, offset, members.across("add", squares + counts * gaps * gaps)
 
+    def finalize(anchor: Node, count: Node, offset: Node, squares: Node) -> State:
+        # Two values that differ at all are further apart than this, so less is only rounding,
+        # and a constant row has a variance of exactly zero.
+        noise = anchor * (torch.finfo(dtype).eps / 16)
+        return where(squares < noise * noise, 0, squares), anchor, offset
+
     def gradient(lifted: State, state: State, grads: State) -> Node:
+        # Moving the anchor moves the offset back, so the anchor counts as a constant.
         anchor, count, offset, _ = state
         return grads[2] / count + grads[3] * 2 * ((lifted[0] - anchor) - offset)
 
@@ -207,10 +215,10 @@ def moments(dtype: torch.dtype) -> Reduction:
     return Reduction(
         "moments",
         ("anchor", "count", "offset", "squares"),
-        (extreme(dtype, False), zero, zero, zero),
+        (zero, zero, zero, zero),
         lift=lambda x: (x, const(1, dtype), zero, zero),
         fold=fold,
-        finalize=lambda anchor, count, offset, squares: (squares, anchor, offset),
+        finalize=finalize,
         gradient=gradient,
     )
 

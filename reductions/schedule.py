@@ -71,7 +71,7 @@ def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
         tile = Tile(_rows(layout, 16), 32, 4, 4, _vector(layout, False), looped=True)
         return _split(tile, layout, work, 8 * processors)
     if layout.length <= _SHORT_ROW:
-        return _short_rows(layout, processors), 1
+        return _short_rows(layout, work, processors), 1
     return _long_rows(layout, work, processors)
 
 
@@ -79,24 +79,31 @@ def _unrolled(layout: Layout, processors: int) -> Tile:
     unroll = 1 if not layout.reduced else 4 if layout.length <= 4 else _UNROLLED
     across_rows = layout.across_rows(layout.leader)
     vector = _vector(layout, True) if across_rows else 1
-    per_thread = max(vector, (8 if unroll == 1 else 2))
+    per_thread = max(vector, 8 if unroll == 1 else 4 if across_rows else 2)
     rows = 128 * per_thread if layout.kept else 1
     return Tile(rows, 1, unroll, 4, vector, across_rows=across_rows)
 
 
-def _short_rows(layout: Layout, processors: int) -> Tile:
+def _short_rows(layout: Layout, work: Workload, processors: int) -> Tile:
     """A few threads to a row, each with many of its elements, so that little crosses lanes."""
     block = _power_of_two(layout.length, 4)
     # Half a vector reads as fast here, and serves twice as many lengths.
-    half = _VECTOR_BYTES // layout.item_bytes // (2 if layout.item_bytes < 4 and block > 8 else 1)
-    vector = _vector(layout, False, (half,))
-    if vector == 1 and layout.length <= _UNROLLED and layout.kept:
+    halved = layout.item_bytes < 4 and block > _UNROLLED
+    vector = _vector(layout, False, (_VECTOR_BYTES // layout.item_bytes // (1 + halved),))
+    if work.sweeps > 1:
+        # Stores are not merged by the cache as loads are, so a row needs neighbouring threads.
+        threads = max(min(block // vector, 4), min(32, block // max(4 * vector, 4)))
+        per_thread = max(1, 16 * threads // block)
+    elif vector == 1 and block <= _UNROLLED and layout.kept:
         return _unrolled(layout, processors)
-    threads = max(min(block // vector, 4), block // max(4 * vector, 8))
+    elif vector == 1:
+        lanes = 4 if block <= 64 else 16
+        return Tile(_rows(layout, 256 // lanes), lanes, 4, 4, looped=True)
+    else:
+        threads = max(min(block // vector, 2), block * layout.item_bytes // 64)
+        per_thread = max(1, 32 * threads // (block * layout.item_bytes))
     lanes = threads * vector
-    unroll = block // lanes
-    per_thread = max(1, 64 // (unroll * vector * layout.item_bytes)) if vector > 1 else 1
-    return Tile(_rows(layout, 128 // threads * per_thread), lanes, unroll, 4, vector)
+    return Tile(_rows(layout, 128 // threads * per_thread), lanes, block // lanes, 4, vector)
 
 
 def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
@@ -108,27 +115,40 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     )
     vector = full if peel else _vector(layout, False)
     per_thread = max(vector, 4)
-    longest = 4096 if work.sweeps == 1 else 16384
-    if layout.length <= longest:
+    if layout.length <= (4096 if work.sweeps == 1 else 16384):
         block = _power_of_two(layout.length, 1024)
-        warps = min(32, max(1, block // (4 * per_thread * 32)))
-        return Tile(1, block // 4, 4, warps, vector, peel=peel), 1
-    warps = 8 if work.sweeps == 1 else 16
-    tile = Tile(1, 32 * warps * per_thread, 4, warps, vector, looped=True, peel=peel)
+        warps = min(32, max(1, block // (128 * per_thread)))
+        three_quarters = block > 4096 and vector > 4 and 4 * layout.length <= 3 * block
+        unroll = 3 if three_quarters else 4
+        # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
+        rows = _rows(layout, 4) if warps == 1 and not peel else 1
+        return Tile(rows, block // 4, unroll, warps * rows, vector, peel=peel), 1
+    if work.sweeps > 1:
+        # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
+        row_bytes = layout.length * layout.item_bytes
+        warps = 32 if row_bytes > 128 << 10 and layout.rows >= processors else 16
+    else:
+        warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
+    unroll = 8 if work.state_bytes > 8 and work.sweeps == 1 else 4
+    tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)
     return _split(tile, layout, work, 32 // warps * processors)
 
 
 def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     vector = _vector(layout, True)
-    per_thread = max(vector, 2)
+    # Each of a thread's rows has accumulators of its own, and registers limit the loads in flight.
+    per_thread = 2 if vector == 1 else min(vector, 4)
     if layout.length <= 32 and work.sweeps > 1:
-        return Tile(_rows(layout, 32 * per_thread), 4, 8, 4, vector, across_rows=True), 1
-    if layout.length <= 256 and layout.rows >= 4 * processors * 128 * per_thread:
-        return Tile(128 * per_thread, 1, 4, 4, vector, across_rows=True, looped=True), 1
-    rows = _rows(layout, 256 // layout.item_bytes)
-    lanes = min(256 * per_thread // rows, 32 if work.lane_by_lane else 1024)
-    tile = Tile(rows, lanes, 4, 8, vector, across_rows=True, looped=True)
-    return _split(tile, layout, work, 4 * processors)
+        unroll = 16 if layout.length <= 16 else 24 if layout.length <= 24 else 32
+        rows = _rows(layout, 512 // min(layout.item_bytes, 4))
+        return Tile(rows, 1, unroll, 4, min(vector, rows), across_rows=True), 1
+    if layout.length <= 256 and layout.rows >= 512 * processors * per_thread:
+        return Tile(128 * per_thread, 1, 8, 4, vector, across_rows=True, looped=True), 1
+    rows = _rows(layout, 64)
+    warps = 8 if work.sweeps == 1 and rows == 64 else 16
+    lanes = min(32 * warps * per_thread // rows, 32 if work.lane_by_lane else 2048)
+    tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
+    return _split(tile, layout, work, 32 // warps * processors)
 
 
 def _outer_product(layout: Layout) -> Tile:

@@ -29,13 +29,28 @@ is_exporting: Callable[[], bool] = getattr(_compiler, "is_exporting", _never)
 is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
+def is_forward_ad_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """A quick test that torch would dispatch another tensor just as it now would `tensor`.
+
+    It is Dynamo's guard, which compares the class, sizes, strides, type, device, `requires_grad`,
+    and the dispatch keys of the tensor and the thread. Those tell of modes, transforms and autocast.
+    """
+    guards = getattr(getattr(_C, "_dynamo", None), "guards", None)
+    try:
+        guard = guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[union-attr]
+    except (AttributeError, TypeError):
+        return lambda other: False  # An old torch goes the long way.
+    return guard.check  # type: ignore[no-any-return]
+
+
 def is_intercepted() -> bool:
     """Whether something needs to see torch's operations, and would miss a kernel of ours."""
     return bool(
-        are_transforms_active()
-        or _dispatch_modes()
-        or _jit_tracing()
-        or forward_ad._current_level >= 0
+        are_transforms_active() or _dispatch_modes() or _jit_tracing() or is_forward_ad_on()
     )
 
 

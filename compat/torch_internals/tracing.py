@@ -81,7 +81,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._accepts(func) and func.has_kernel_for_dispatch_key(_CPP_COMPOSITE):
+        composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _CPP_COMPOSITE)
+        if composite and not self._accepts(func):
             with self:
                 return func.decompose(*args, **kwargs)
 

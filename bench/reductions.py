@@ -1,0 +1,201 @@
+"""The reduction suite, beside eager torch, Inductor and the floor.
+
+Usage: python -m bench.reductions [--shapes=other] [--report=DIR]
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from absl import app, flags
+from tqdm import tqdm
+
+from bench import reduction_suite, table, timing
+from bench.reduction_suite import Case
+from truefold import compat, reductions
+
+_SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other"], "Which shapes.")
+_INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
+_REPORT = flags.DEFINE_string("report", None, "A folder for the table, the plot and the numbers.")
+_WARM_ONLY = flags.DEFINE_bool("warm_only", False, "Fill the compilers' caches, and stop.")
+
+_LARGE_BYTES = 64 << 20
+# Below this, a call's host time can exceed its kernel's.
+_SMALL_BYTES = 40 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    """Microseconds on the GPU, and for small inputs, of wall time per call."""
+
+    case: Case
+    floor: float
+    ours: float
+    mask_and_sum: float
+    eager: float
+    inductor: float | None
+    wall: tuple[float | None, ...]
+    extra_share: float
+
+    @property
+    def best_peer(self) -> float:
+        return min(self.eager, self.inductor or self.eager)
+
+
+def _calls(case: Case, inductor: bool) -> dict[str, Callable[[], Any]]:
+    x = case.tensor()
+    functions = {"ours": case.function(), "eager": case.function(torch)}
+    if inductor:
+        torch.compiler.reset()
+        functions["inductor"] = torch.compile(case.function(torch), dynamic=False)
+    return {name: functools.partial(function, x) for name, function in functions.items()}
+
+
+def _warm(case: Case, inductor: bool) -> None:
+    calls = _calls(case, inductor)
+    for call in calls.values():
+        call()
+    with compat.override(tl_reduce=False):
+        calls["ours"]()
+
+
+def measure(case: Case, inductor: bool) -> Row:
+    calls = _calls(case, inductor)
+    expected = calls["eager"]()
+    check = functools.partial(torch.testing.assert_close, expected=expected, rtol=0.02, atol=0.02)
+    if reductions.explain(case.function(), case.tensor()).route != "gpu":
+        raise RuntimeError(f"{case} does not reach our kernels")
+    for call in calls.values():
+        check(call())
+    times = {name: timing.gpu_microseconds(call) for name, call in calls.items()}
+    with compat.override(tl_reduce=False):
+        check(calls["ours"]())
+        mask_and_sum = timing.gpu_microseconds(calls["ours"])
+    small = case.input_bytes < _SMALL_BYTES
+    wall = [timing.wall_microseconds(call) if small else None for call in calls.values()]
+    return Row(
+        case,
+        case.floor_microseconds(),
+        times["ours"],
+        mask_and_sum,
+        times["eager"],
+        times.get("inductor"),
+        (*wall, None)[:3],
+        timing.temporary_bytes(calls["ours"]) / case.input_bytes,
+    )
+
+
+def summary(rows: Sequence[Row]) -> str:
+    large = [row for row in rows if row.case.input_bytes >= _LARGE_BYTES]
+    argmax = [row for row in rows if row.case.operation == "argmax"]
+
+    def line(
+        name: str, some: Iterable[Row], ratio: Callable[[Row], float], worst: Any
+    ) -> list[Any]:
+        some = list(some)
+        row = worst(some, key=ratio)
+        where = f"{row.case.operation}, {row.case.dtype}, {row.case.label}"
+        return [name, statistics.geometric_mean(map(ratio, some)), ratio(row), where]
+
+    lines = [
+        line("time over the floor, from 64 MB", large, lambda r: r.ours / r.floor, max),
+        line("speed over eager", rows, lambda r: r.eager / r.ours, min),
+        line("speed over eager, argmax", argmax, lambda r: r.eager / r.ours, min),
+        line("speed over the better peer", rows, lambda r: r.best_peer / r.ours, min),
+        line("time of mask-and-sum over tl.reduce", rows, lambda r: r.mask_and_sum / r.ours, max),
+    ]
+    if rows[0].inductor:
+        lines.insert(
+            3, line("speed over Inductor", rows, lambda r: (r.inductor or 0) / r.ours, min)
+        )
+    behind = sum(row.ours > 1.05 * row.best_peer for row in rows)
+    return (
+        table.markdown(["", "geometric mean", "worst", "at"], lines)
+        + f"\n\n{behind} of {len(rows)} rows are more than 5% behind the better peer. Memory beyond "
+        f"the outputs is at most {max(row.extra_share for row in large):.2%} of an input from 64 MB."
+    )
+
+
+def full_table(rows: Sequence[Row]) -> str:
+    header = [
+        "shape, dim",
+        "type",
+        "operation",
+        "floor",
+        "ours",
+        "mask-and-sum",
+        "eager",
+        "Inductor",
+    ]
+    return table.markdown(
+        [*header, "wall: ours", "eager", "Inductor"],
+        (
+            [r.case.label, r.case.dtype, r.case.operation, *dataclasses.astuple(r)[1:6], *r.wall]
+            for r in rows
+        ),
+    )
+
+
+def plot(rows: Sequence[Row], title: str, path: Path) -> None:
+    """Speed against size: the input's bytes over the time, with the floor as a line."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    panels = figure.subplots(2, 3, sharex=True, sharey=True).flat
+    for panel, operation in zip(panels, reduction_suite.OPERATIONS, strict=True):
+        some = [row for row in rows if row.case.operation == operation]
+        some.sort(key=lambda row: row.case.input_bytes)
+        sizes = [row.case.input_bytes / 1e6 for row in some]
+        for name, style in {
+            "floor": "k-",
+            "ours": "C0o",
+            "eager": "C1x",
+            "inductor": "C2+",
+        }.items():
+            speeds = [
+                mb / (getattr(row, name) or torch.nan) for mb, row in zip(sizes, some, strict=True)
+            ]
+            panel.semilogx(sizes, speeds, style, label=name, markersize=5, linewidth=1)
+        panel.set_title(operation)
+    panel.legend()
+    figure.suptitle(title)
+    figure.supxlabel("input, MB")
+    figure.supylabel("input read, TB/s")
+    figure.savefig(path, dpi=90)
+
+
+def main(_: list[str]) -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    shapes = reduction_suite.SHAPES if _SHAPES.value == "suite" else reduction_suite.OTHER_SHAPES
+    cases = reduction_suite.cases(shapes)
+    if _WARM_ONLY.value:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+        workers = max(1, (os.cpu_count() or 1) // 2)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(functools.partial(_warm, inductor=_INDUCTOR.value), cases))
+        return
+    rows = [measure(case, _INDUCTOR.value) for case in tqdm(cases, disable=None)]
+    report = f"{timing.machine()}. Microseconds.\n\n{summary(rows)}\n\n{full_table(rows)}\n"
+    print(report)
+    if _REPORT.value:
+        stem = Path(_REPORT.value, f"reductions-{_SHAPES.value}")
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        stem.with_suffix(".md").write_text(report)
+        stem.with_suffix(".json").write_text(json.dumps(list(map(dataclasses.asdict, rows))))
+        plot(rows, timing.machine(), stem.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,11 @@
+"""The kernels that test_old_triton.py launches, for tools/old_triton.py to compile."""
+
+from tests.reductions import specimens
+from truefold.reductions.inspection import kernels_of
+
+
+def sources():
+    for specimen in specimens.every_specimen():
+        yield from kernels_of(specimen.function, specimen.meta)
+    for function, args in specimens.composites("meta").values():
+        yield from kernels_of(function, *args)

@@ -1,0 +1,92 @@
+"""Every Triton compiles every schedule and kind of reduction, with no GPU."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+from tests.harness.process import run_python
+from tests.reductions import specimens
+from tests.reductions.specimens import DTYPES, KINDS, REGIMES, Specimen
+from truefold import compat, reductions
+from truefold.reductions.inspection import kernels_of
+
+needs_triton = pytest.mark.skipif(not compat.features().triton, reason="needs a Triton")
+
+# The other kinds are these folds with other pointwise work.
+FOLDS = ("argmax", "amax", "sum", "prod", "var_mean", "softmax", "top2")
+TRITON_2_0 = (
+    "arange broadcast_to exp load max maximum min minimum multiple_of pointer_type program_id "
+    "store sum where bfloat16 float16 float32 float64 int8 int16 int32 int64 uint8"
+)
+
+
+def with_rotating_types():
+    types = itertools.cycle(DTYPES)
+    for regime, kind in itertools.product(REGIMES, FOLDS):
+        yield Specimen(kind, regime, next(each for each in types if specimens.takes(kind, each)))
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("specimen", with_rotating_types(), ids=str)
+def test_it_compiles(specimen, arch):
+    kernels = reductions.precompile(specimen.function, specimen.meta, arch=arch)
+    assert len(kernels) == (2 if specimen.regime in ("split", "column") else 1)
+    for kernel in kernels:
+        assert kernel.cubin.startswith(b"\x7fELF")
+        assert f"_{specimen.schedule}" in kernel.source.splitlines()[0]
+
+
+@needs_triton
+@pytest.mark.parametrize("name", specimens.composites("meta"))
+def test_gathers_and_dependent_and_serial_folds_compile(name):
+    function, args = specimens.composites("meta")[name]
+    assert all(kernel.cubin for kernel in reductions.precompile(function, *args, arch="sm_90"))
+
+
+@needs_triton
+@pytest.mark.parametrize("regime", ["unrolled", "looped", "split", "column"])
+def test_loads_are_wide_even_from_unaligned_rows(regime):
+    specimen = Specimen("sum", regime, torch.float32)
+    assert ".v4." in reductions.precompile(specimen.function, specimen.meta, arch="sm_90")[0].ptx
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_the_flag_off_the_source_suits_triton_2_0(kind):
+    with compat.override(tl_reduce=False):
+        kernels = [
+            kernel
+            for specimen in specimens.every_specimen()
+            if specimen.kind == kind
+            for kernel in kernels_of(specimen.function, specimen.meta)
+        ]
+    used = {name for kernel in kernels for name in re.findall(r"\btl\.(\w+)", kernel.text)}
+    assert "load" in used and used <= set(TRITON_2_0.split())
+
+
+def test_the_flag_chooses_the_form(form):
+    (kernel,) = kernels_of(reductions.argmax, torch.empty(9, 100, device="meta"), 1)
+    assert ("tl.reduce(" in kernel.text) == (form == "tl_reduce")
+
+
+@needs_triton
+def test_a_warm_cache_starts_no_compiler(tmp_path):
+    code = """
+        import sys, torch
+        from truefold import reductions
+        from truefold.compat import worker
+        reductions.precompile(reductions.sum, torch.empty(9, 9, device="meta"), 1, arch="sm_90")
+        print(len(worker._idle), "triton" in sys.modules)
+    """
+    said = [run_python(code, TRUEFOLD_CACHE_DIR=tmp_path) for _ in range(2)]
+    assert said == ["1 False", "0 False"]
+
+
+def test_precompile_says_why_there_is_nothing_to_compile():
+    x = torch.empty(3, dtype=torch.complex64, device="meta")
+    with pytest.raises(ValueError, match=r"no kernel for torch\.complex64"):
+        reductions.precompile(reductions.sum, x, arch="sm_90")
+    with pytest.raises(TypeError, match="not one of truefold's reductions"):
+        reductions.precompile(torch.sum, x, arch="sm_90")

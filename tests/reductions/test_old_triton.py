@@ -1,0 +1,31 @@
+"""Every kind of reduction, schedule and type at full size, by mask-and-sum.
+
+tools/old_triton.py runs this file with the binaries of the real Triton 2.0.0.
+"""
+
+import pytest
+import torch
+
+from tests.reductions import specimens
+from tests.reductions.checks import on_kernel
+from truefold import compat
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def mask_and_sum():
+    with compat.override(tl_reduce=False):
+        yield
+
+
+@pytest.mark.parametrize("specimen", specimens.every_specimen(), ids=str)
+def test_specimen(specimen):
+    specimen.check()
+
+
+@pytest.mark.parametrize("name", specimens.composites("meta"))
+def test_composite(name):
+    function, args = specimens.composites("cuda")[name]
+    expected = getattr(function, "__wrapped__", torch.nn.functional.cross_entropy)(*args)
+    torch.testing.assert_close(on_kernel(function, *args), expected, rtol=1e-4, atol=1e-4)
