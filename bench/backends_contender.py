@@ -52,7 +52,7 @@ def _make(name: str, contender: str, folder: Path, report: dict[str, Any]) -> Mo
     if contender == "aoti":
         from torch._inductor import aoti_load_package
 
-        return aoti_load_package(str(file))  # type: ignore[no-any-return]
+        return aoti_load_package(str(file))
     return backends.load(file)
 
 

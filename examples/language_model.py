@@ -138,8 +138,8 @@ class Block(nn.Module):
         query, key, value = heads.transpose(1, 2).chunk(3, dim=1)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        mixed: Tensor = self.feed_forward(x)
-        return x + mixed
+        mixed: Tensor = x + self.feed_forward(x)
+        return mixed
 
 
 class Transformer(nn.Module):
@@ -197,7 +197,12 @@ def train(
     device = device or default_device()
     torch.manual_seed(seed)
     model = Transformer(config).to(device, dtype)
-    options = {"lr": config.lr, "betas": (0.9, 0.99), "max_grad_norm": 1.0, "seed": seed}
+    options: dict[str, Any] = {
+        "lr": config.lr,
+        "betas": (0.9, 0.99),
+        "max_grad_norm": 1.0,
+        "seed": seed,
+    }
     optimizer = optim.AdamW(model.parameters(), **(options | optimizer_options))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: _lr_share(n, config.steps))
     windows = corpus.training.to(device).unfold(0, config.context + 1, 1)
@@ -264,16 +269,9 @@ def _lower_and_generate(model: Transformer, backend: str) -> None:
         lower(model, backend).save(file)
         print(f"lowered to {backend}: {file.stat().st_size:,} bytes", flush=True)
         options = [f"--{name}={getattr(given, name)}" for name in ("prompt", "sample", "context")]
-        command = [
-            sys.executable,
-            str(Path(__file__).with_name("generate.py")),
-            *options,
-            "--",
-            file,
-        ]
-        subprocess.run(
-            command, check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        )
+        script = str(Path(__file__).with_name("generate.py"))
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, script, *options, "--", str(file)], check=True, env=env)
 
 
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:

@@ -28,19 +28,18 @@ _POINTWISE = """
 """
 
 _REDUCTIONS = """
-    _log_softmax _safe_softmax _softmax _unique _unique2 all allclose amax amin aminmax any
-    argmax argmin argsort bincount bucketize corrcoef count_nonzero cov cummax cummin cumprod
-    cumsum cumulative_trapezoid diff dist equal gradient histc histogram isin kthvalue
+    _log_softmax _safe_softmax _softmax _unique _unique2 all allclose amax amin aminmax any argmax
+    argmin argsort bincount bucketize corrcoef count_nonzero cov cummax cummin cumprod cumsum
+    cumulative_trapezoid diff dist equal gradient histc histogram histogramdd isin kthvalue
     log_softmax logcumsumexp logsumexp max mean median min mode msort nanmean nanmedian
     nanquantile nansum norm norm_except_dim prod quantile renorm searchsorted softmax sort std
-    std_mean sum sum_to_size topk trace trapezoid trapz unique_consecutive unique_dim var
-    var_mean
+    std_mean sum sum_to_size topk trace trapezoid trapz unique_consecutive unique_dim var var_mean
 """
 
 _SHAPES = """
     _to_copy _unsafe_view adjoint alias alias_copy as_strided as_strided_copy as_strided_scatter
     atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors broadcast_to cartesian_prod cat
-    channel_shuffle chunk clone col2im column_stack combinations concat concatenate
+    chalf channel_shuffle chunk clone col2im column_stack combinations concat concatenate
     constant_pad_nd contiguous copy detach detach_copy diag diag_embed diagflat diagonal
     diagonal_copy diagonal_scatter dsplit dstack expand expand_as expand_copy flatten flip fliplr
     flipud hsplit hstack im2col lift_fresh lift_fresh_copy mH mT matrix_H meshgrid moveaxis
@@ -77,9 +76,9 @@ _PRODUCTS = """
     _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
     _pdist_forward _scaled_mm _trilinear addbmm addmm addmv addr baddbmm bilinear bmm cdist
     chain_matmul cholesky cholesky_inverse cholesky_solve cosine_similarity cross det dot einsum
-    geqrf ger inner inverse istft kron linear logdet matmul matrix_exp matrix_power mm mv orgqr
-    ormqr outer pairwise_distance pdist pinverse qr slogdet stft svd tensordot triangular_solve
-    vdot
+    geqrf ger inner inverse istft kron linear logdet lu_solve lu_unpack matmul matrix_exp
+    matrix_power mm mv orgqr ormqr outer pairwise_distance pdist pinverse qr slogdet stft svd
+    tensordot triangular_solve vdot
 """
 
 _LAYERS = """
@@ -130,11 +129,14 @@ _FAMILIES = {
     """,
     "special": """
         airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t
-        chebyshev_polynomial_u digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammainc
-        gammaincc gammaln hermite_polynomial_h hermite_polynomial_he i0 i0e i1 i1e
-        laguerre_polynomial_l legendre_polynomial_p log1p log_ndtr log_softmax logit logsumexp
-        modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 multigammaln
-        ndtr ndtri polygamma psi round sinc softmax spherical_bessel_j0 xlog1py xlogy zeta
+        chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w digamma entr erf erfc
+        erfcx erfinv exp2 expit expm1 gammainc gammaincc gammaln hermite_polynomial_h
+        hermite_polynomial_he i0 i0e i1 i1e laguerre_polynomial_l legendre_polynomial_p log1p
+        log_ndtr log_softmax logit logsumexp modified_bessel_i0 modified_bessel_i1
+        modified_bessel_k0 modified_bessel_k1 multigammaln ndtr ndtri polygamma psi round
+        scaled_modified_bessel_k0 scaled_modified_bessel_k1 shifted_chebyshev_polynomial_t
+        shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
+        shifted_chebyshev_polynomial_w sinc softmax spherical_bessel_j0 xlog1py xlogy zeta
     """,
 }
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -25,7 +26,7 @@ _REMEMBERED_SIZES = 1024
 class TritonBackend(Backend):
     """docs/tfold-format.md describes its processed module."""
 
-    device_types: tuple[str, ...] = ("cuda",)  # type: ignore[misc]
+    device_types: ClassVar[tuple[str, ...]] = ("cuda",)
 
     def is_available(self) -> bool:
         return torch.version.cuda is not None and torch.cuda.is_available()
@@ -101,6 +102,7 @@ class Method:
         self._fused = program.link(data["block"], scope)
         self._plain = program.link(data["plain"], scope)
         self._tables: dict[tuple[int, ...], Sequence[Any] | None] = {}
+        self._lock = threading.Lock()
         updated = [natural(index) for index in data["updated"]]
         self.graphs = GraphCache(device, graphs, updated) if graphs else None
 
@@ -109,9 +111,10 @@ class Method:
         try:
             table = self._tables[key]
         except KeyError:
-            if len(self._tables) >= _REMEMBERED_SIZES:
-                self._tables.clear()
-            table = self._tables[key] = self._slots.table(self._symbols.values(inputs))
+            with self._lock:
+                if len(self._tables) >= _REMEMBERED_SIZES:
+                    self._tables.clear()
+                table = self._tables[key] = self._slots.table(self._symbols.values(inputs))
         if table is not None:
             try:
                 if self.graphs is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from truefold import symshape
-from truefold.backends.runtime.errors import FormatError, brief, natural
+from truefold.backends.runtime.errors import FormatError, brief, natural, reading
 from truefold.backends.runtime.fused_steps import OffPlan
 from truefold.backends.runtime.symbols import Symbols
 from truefold.compat.kernel import Kernel
@@ -115,7 +115,8 @@ def _pick(place: Any, values: Values, numbers: tuple[Any, ...]) -> Any:
 
 
 def _choose(variants: Sequence[_Variant], values: Values, numbers: object) -> Callable[..., None]:
-    for variant in variants:
-        if variant.env.holds(values):
-            return variant.bind(values)
+    with reading("the program"):
+        for variant in variants:
+            if variant.env.holds(values):
+                return variant.bind(values)
     raise FormatError(f"the program has no kernel for the sizes {dict(values)}")

@@ -46,7 +46,7 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 def no_autocast() -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off for every kind of device."""
-    return torch._C._DisableAutocast()  # type: ignore[return-value]
+    return torch._C._DisableAutocast()
 
 
 def require_runtime() -> None:

@@ -203,7 +203,7 @@ def example(like: Any, sizes: Sequence[Any], dtype: torch.dtype | None = None) -
 
 def dimension_names(sizes: Sequence[Any]) -> dict[str, str]:
     """For the symbols among `sizes`, the names of the user's `Dim`s, where torch kept them."""
-    names = {}
+    names: dict[str, str] = {}
     for size in sizes:
         if not isinstance(size, torch.SymInt):
             continue

@@ -15,6 +15,7 @@ import torch
 
 from tests.backends import files
 from tests.harness.depth import examples
+from tests.harness.process import run_python
 from truefold.backends import runtime
 from truefold.backends.runtime import archive, document, tfold
 
@@ -64,6 +65,18 @@ def test_a_file_lowered_with_no_gpu_runs_on_one(form):
     for batch in (1, 7, 100):
         x = torch.randn(batch, 24, generator=torch.Generator().manual_seed(batch))
         torch.testing.assert_close(module(x.cuda()), files.Ranker()(x), check_device=False)
+
+
+@pytest.mark.gpu
+def test_running_kernels_imports_no_compiler():
+    code = f"""
+        import sys, torch
+        from truefold import backends
+        module = backends.load("{files.VERSION_1.with_name("version1_tl_reduce.tfold")}")
+        module(torch.ones(3, 24, device="cuda"))
+        print({{"triton", "sympy", "torch._dynamo", "torch._inductor"}} & set(sys.modules))
+    """
+    assert run_python(code) == "set()"
 
 
 def test_a_file_of_kernels_is_never_interpreted(monkeypatch):

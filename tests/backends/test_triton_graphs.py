@@ -1,5 +1,7 @@
 """The triton backend on random graphs, on real architectures, and under torch.compile."""
 
+from pathlib import Path
+
 import hypothesis
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.export import Dim
 
 from tests.backends.programs import BATCH, fused, kernels, layouts, report
 from tests.harness.depth import examples
+from tests.harness.process import run_python
 from truefold import compat, frameguard
 from truefold.backends.compiler import dynamo
 from truefold.backends.runtime import slots
@@ -219,3 +222,19 @@ def test_a_compiled_graph_that_throws_leaves_no_state_behind(interpreter, launch
 def test_compile_refuses_options():
     with pytest.raises(Exception, match="takes no mode and no options"):
         torch.compile(torch.sin, backend=dynamo.backend, mode="max-autotune")(torch.ones(1))
+
+
+def test_compile_finds_the_backend_with_no_import(kernel_device, tmp_path):
+    tomllib = pytest.importorskip("tomllib", reason="it reads pyproject.toml, from Python 3.11")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["truefold"]
+    (metadata := tmp_path / "truefold-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: truefold\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntruefold = {target}\n")
+    code = f"""
+        import sys, torch
+        x = torch.arange(4.0, device="{kernel_device}")
+        print(torch.compile(lambda x: (x * 2).sum(), backend="truefold")(x).item())
+        print(sys.modules["truefold.compat.routes"]._load.cache_info().currsize)
+    """
+    assert run_python(code, path=[tmp_path]).split() == ["12.0", "1"]

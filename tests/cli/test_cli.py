@@ -83,6 +83,15 @@ def test_inspect(truefold):
     assert report["methods"]["forward"]["inputs"]["mode"] == "'fast'"
 
 
+def test_inspect_shows_kernels_and_what_was_left(truefold, tmp_path):
+    file, spec = tmp_path / "fused.tfold", '{"archs":["sm_90"]}'
+    assert truefold(f"lower model.pt2 -o {file} --backend triton --spec {spec}")[0] == 0
+    status, out, _ = truefold(f"inspect {file}")
+    assert status == 0
+    for line in ("architectures: sm_90", "operations: add, argmax", "why: it is a matrix product"):
+        assert line in out
+
+
 def test_doctor_gives_each_route_and_why(truefold, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     report = json.loads(truefold("doctor --json")[1])
