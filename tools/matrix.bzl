@@ -43,10 +43,20 @@ BASES = {
     },
 }
 
-_COMPILE_TESTS = [
+_EVERY_LEG = [
     "compat/test_compiler",
     "compat/test_features",
+    "integration/test_leg",
+]
+
+_COMPILE_TESTS = _EVERY_LEG + [
+    "optim/test_compile",
     "reductions/test_compile",
+]
+
+_OPTIM_STEP_TESTS = [
+    "optim/test_rounding",
+    "optim/test_step",
 ]
 
 # `overlay` is installed on top of the base. `tests` are path prefixes under tests/.
@@ -54,17 +64,17 @@ LEGS = {
     "torch2_0": {
         "base": "torch2_0",
         "overlay": [],
-        "tests": ["compat", "frameguard", "optim", "reductions", "symshape"],
+        "tests": _EVERY_LEG + ["compat", "frameguard", "optim", "reductions", "symshape"],
     },
     "torch2_11": {
         "base": "torch2_11",
         "overlay": [],
-        "tests": ["compat", "frameguard", "optim", "reductions"],
+        "tests": _EVERY_LEG + ["compat", "frameguard", "optim", "reductions"],
     },
     "no_triton": {
         "base": "torch2_13",
         "overlay": [],
-        "tests": ["compat", "reductions"],
+        "tests": _EVERY_LEG + ["compat", "optim/test_interface", "reductions"] + _OPTIM_STEP_TESTS,
     },
     "triton2_1": {
         "base": "torch2_0",
@@ -79,7 +89,7 @@ LEGS = {
     "triton3_2": {
         "base": "torch2_13",
         "overlay": ["triton==3.2.0", "numpy<2.4"],
-        "tests": ["compat", "reductions"],
+        "tests": _EVERY_LEG + ["compat", "reductions"] + _OPTIM_STEP_TESTS,
     },
     "newest": {
         "base": "torch2_13",

@@ -44,9 +44,9 @@ def of_file(name: str, report: Path, succeeded: bool) -> Outcome:
     return total(_of_case(name, case) for case in cases).given(succeeded, name)
 
 
-def of_bazel(events: Path) -> Outcome:
-    """The outcome of every target in a Build Event Protocol file, cached ones too."""
-    outcome = Outcome()
+def of_bazel(events: Path, targets: Iterable[str]) -> Outcome:
+    """The outcome of a Build Event Protocol file. Any of `targets` that it lacks has failed."""
+    outcome, missing = Outcome(), set(targets)
     for line in events.read_text().splitlines() if events.exists() else ():
         event = json.loads(line)
         if result := event.get("testResult"):
@@ -54,7 +54,8 @@ def of_bazel(events: Path) -> Outcome:
             report = Path(unquote(urlparse(files.get("test.xml", "")).path))
             label = event["id"]["testResult"]["label"]
             outcome += of_file(label, report, result.get("status") == "PASSED")
-    return outcome
+            missing.discard(label)
+    return outcome + Outcome(failures=tuple(f"{label} did not run" for label in sorted(missing)))
 
 
 def _of_case(file: str, case: ElementTree.Element) -> Outcome:

@@ -59,4 +59,5 @@ if __name__ == "__main__":
     path = [str(ROOT / "tools" / "site"), str(ROOT), os.environ.get("PYTHONPATH", "")]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
     # By path, so that an `examples` folder in the working directory cannot stand in for ours.
-    os.execve(python, [python, ROOT / "examples" / "language_model.py", *sys.argv[1:]], env)
+    example = ROOT / "examples" / "language_model.py"
+    os.execve(python, [str(python), str(example), *sys.argv[1:]], env)

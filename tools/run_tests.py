@@ -57,12 +57,12 @@ def with_bazel(
         ]
         command = [bazel.path, "test", *options, *everything, *targets]
         done = subprocess.run(command, cwd=ROOT, env=bazel.env | caches)
-        return outcomes.of_bazel(events).given(done.returncode == 0, "bazel test")
+        return outcomes.of_bazel(events, targets).given(done.returncode == 0, "bazel test")
 
 
 def with_pytest(python: Path, leg: str, files: Sequence[Path], caches: dict[str, str]) -> Outcome:
     """As Bazel would run them: a process for each file, and a file on each core."""
-    env = os.environ | caches | {"OMP_NUM_THREADS": "1"}
+    env = os.environ | caches | {"OMP_NUM_THREADS": "1", "TRUEFOLD_LEG": leg}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tools" / "site")])
     env["TRUEFOLD_TEST_DEPTH"] = "deep" if leg == _DEEP_LEG else "brief"
 
@@ -106,7 +106,7 @@ def leg_steps(legs: Sequence[str], only: Sequence[str], use_bazel: bool) -> Iter
 
 
 def lint_steps() -> Iterator[Step]:
-    yield "ruff check", lambda: _module("ruff", "check", ".")
+    yield "ruff check", lambda: _module("ruff", "check", "--output-format=concise", ".")
     yield "ruff format", lambda: _module("ruff", "format", "--check", ".")
     yield "mypy", lambda: _module("mypy")
     yield "buildifier", lambda: _program("buildifier", "-mode=check", "-lint=warn", "-r", ".")
