@@ -57,6 +57,17 @@ def _primary_context(device: int) -> ctypes.c_void_p:
     return context
 
 
+def adopt_if_none(device: int) -> None:
+    """Gives a thread with no context that of `device`, as torch's first kernel there would.
+
+    cuBLAS warns if it finds none, which it would on autograd's thread after a kernel of ours.
+    """
+    current = ctypes.c_void_p()
+    call("cuCtxGetCurrent", ctypes.byref(current))
+    if not current:
+        call("cuCtxSetCurrent", _primary_context(device))
+
+
 @contextlib.contextmanager
 def on_device(device: int) -> Iterator[None]:
     """Makes `device`'s context this thread's current one, for a block."""

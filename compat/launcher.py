@@ -116,6 +116,8 @@ class CudaKernel:
     def _recover(self, status: int, frame: _Frame) -> None:
         """Launches again under our own context, if the thread had another or none."""
         if status in (driver.INVALID_CONTEXT, driver.INVALID_HANDLE):
+            if torch._C._cuda_getDevice() == self.device:
+                driver.adopt_if_none(self.device)
             with driver.on_device(self.device):
                 status = self._launch(frame[0], self._function, frame[1], None)
         driver.check(status, f"launching {self.binary.entry}")

@@ -13,7 +13,7 @@ from truefold.compat.kernel import Param
 from truefold.reductions.blueprint import Blueprint, Step
 from truefold.reductions.computation import ITEM_BYTES
 from truefold.reductions.expression import COMPUTE_TYPES, Node, apply, cast, const, where
-from truefold.reductions.spelling import TYPES, Shape, Writer, name, shape_of
+from truefold.reductions.spelling import TYPES, Shape, Writer, literal, name, shape_of
 
 # What the plan must pass for a parameter, such as ("stride", access, axis).
 Argument = tuple[str | int, ...]
@@ -192,18 +192,27 @@ class Addresser:
         return total
 
     def load(
-        self, access: int, place: Place, only_if: Node, plus: Node | None, policy: str = ""
+        self,
+        access: int,
+        place: Place,
+        reach: Reach,
+        only_if: Node = ALWAYS,
+        plus: Node | None = None,
+        *,
+        other: Node | None,
+        policy: str,
     ) -> Node:
         operand = self.blueprint.operands[access]
         assert operand.dtype is not None
         pointer, shape = self._address(access, place, plus)
-        mask = self._mask(place, shape | shape_of(only_if), only_if)
+        mask = self._mask(place, reach, only_if)
         if shape != (needed := shape | shape_of(mask)):
-            pointer += (
-                f" + {self.writer.text(self.broadcast('zero', const(0, torch.int32), needed))}"
-            )
-        hint = f', eviction_policy="{policy}"' if policy else ""
-        text = f"tl.load({pointer}{self.mask_text(mask)}{hint})"
+            zeros = self.broadcast("zero", const(0, torch.int32), needed)
+            pointer += f" + {self.writer.text(zeros)}"
+        options = self.mask_text(mask)
+        options += f", other={literal(other.value)}" if other else ""
+        options += f', eviction_policy="{policy}"' if policy else ""
+        text = f"tl.load({pointer}{options})"
         compute = COMPUTE_TYPES[operand.dtype]
         if operand.dtype is torch.bool:
             text += " != 0"
@@ -214,12 +223,12 @@ class Addresser:
     def store(self, access: int, place: Place, value: Node, only_if: Node = ALWAYS) -> None:
         dtype = self.blueprint.operands[access].dtype
         assert dtype is not None
-        pointer, shape = self._address(access, place, None)
+        pointer, _ = self._address(access, place, None)
         value = cast(value, torch.int32) if dtype is torch.bool else value
         text = self.writer.tensor(value) + (
             "" if value.dtype is dtype else f".to({TYPES[dtype][1]})"
         )
-        mask = self.mask_text(self._mask(place, shape, only_if))
+        mask = self.mask_text(self._mask(place, self.reach(access), only_if))
         self.writer.line(f"tl.store({pointer}, {text}{mask})")
 
     def mask_text(self, mask: Node) -> str:
@@ -260,8 +269,6 @@ class Addresser:
                 shape |= shape_of(term)
         return pointer, shape
 
-    def _mask(self, place: Place, shape: Shape, only_if: Node) -> Node:
-        masks = [each.valid for each in place.outward()[:-1]]
-        if shape.rows > 1:
-            masks.append(self.rows.valid)
+    def _mask(self, place: Place, reach: Reach, only_if: Node) -> Node:
+        masks = [each.valid for each in place.outward() if each.level & reach]
         return functools.reduce(Node.__and__, masks, only_if)

@@ -13,7 +13,7 @@ from truefold.compat.routes import interpreting
 from truefold.compat.torch_internals import dispatch as internals
 from truefold.compat.torch_internals.dispatch import (
     is_dynamo_tracing,
-    is_forward_ad_on,
+    escapes_likeness_test,
 )
 from truefold.reductions import admission, executor, gradients
 from truefold.reductions.admission import PLAIN, NoKernel, inspecting
@@ -53,7 +53,7 @@ def run(
             )  # fmt: skip
             # One call into torch checks all else: strides, type, device, transforms, autocast.
             for is_alike, runner, differentiable in plans.get(key, ()):
-                if is_alike(x) and not is_forward_ad_on():
+                if is_alike(x) and not escapes_likeness_test():
                     break
             else:
                 runner = None

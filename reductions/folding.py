@@ -178,7 +178,8 @@ def _members(value: Node, count: int) -> Sequence[Node]:
 
 
 def _each(op: Across, values: Sequence[Node]) -> Node:
-    return _tree(values, lambda a, b: apply(op, a, b))
+    """In a chain, where each product fuses with its addition. The accumulator, the first, is last."""
+    return functools.reduce(lambda a, b: apply(op, a, b), reversed(values))
 
 
 def _tree(items: Sequence[T], combine: Callable[[T, T], T]) -> T:

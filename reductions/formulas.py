@@ -42,6 +42,9 @@ class Row:
 
 
 def total(row: Row, x: Node) -> Node:
+    if x.dtype is torch.int64 and x.op == "where" and x is cast(x.args[0], torch.int64):
+        x = cast(x.args[0], row.computation.counter(row.length))  # A count needs no 64-bit adds.
+        return cast(row.fold(records.total(x.dtype), x)[0], torch.int64)
     return row.fold(records.total(x.dtype), x)[0]
 
 
@@ -67,8 +70,7 @@ def extremum(row: Row, x: Node, largest: bool) -> tuple[Node, Node]:
 
 
 def count_nonzero(row: Row, x: Node) -> Node:
-    counter = row.computation.counter(row.length)
-    return cast(total(row, cast(cast(x, torch.bool), counter)), torch.int64)
+    return total(row, cast(cast(x, torch.bool), torch.int64))
 
 
 def variance(row: Row, x: Node, correction: float) -> Node:

@@ -8,6 +8,7 @@ so there each sweep is a kernel of its own.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from truefold.compat.kernel import KernelSource
 from truefold.reductions.addressing import ALWAYS, Addresser, Argument, Place, Reach
 from truefold.reductions.blueprint import Blueprint
 from truefold.reductions.computation import access_of
-from truefold.reductions.expression import Node, apply, cast, const, rebuild, walk, where
+from truefold.reductions.expression import Node, apply, cast, const, group, rebuild, walk, where
 from truefold.reductions.folding import Folder
 from truefold.reductions.records import State
 from truefold.reductions.spelling import Shape, Writer, identifier, shape_of
@@ -71,6 +72,7 @@ class _Kernel:
         self._at = Addresser(blueprint, self._writer)
         self._folder = Folder(self._at)
         self._states: dict[Node, State] = {}
+        self._padding: dict[Node, Node] = {}
         self._per_split = False
         self._policy = ""
         self._reach: dict[Node, Reach] = {}
@@ -87,6 +89,9 @@ class _Kernel:
             shape = Shape(tile.rows, tile.lanes)
             runs = {fold: [self._folder.start(fold.detail, shape)] for fold in folds}
             for blocks in self._loops():
+                for each in walk(lifted, lambda each: each.op not in ("fold", "serial")):
+                    if each.op == "serial" and self._reach[each] & Reach.LANE:
+                        self._serial(each, blocks)
                 for fold, (so_far,) in runs.items():
                     states = [so_far, *(self._lifted(fold, block) for block in blocks)]
                     self._folder.update(
@@ -265,7 +270,8 @@ class _Kernel:
         if value.op == "field":
             (folded,) = value.args
             if folded.op == "serial":
-                return self._serial(folded, place)[value.detail]  # type: ignore[no-any-return]
+                self._serial(folded, [place])
+                return place.values[folded].args[value.detail]  # type: ignore[no-any-return]
             if folded not in self._states:
                 self._states[folded] = self._merge_partials(folded)
             return self._states[folded][value.detail]  # type: ignore[no-any-return]
@@ -277,28 +283,55 @@ class _Kernel:
         if value.op == "iota":
             return cast(self._at.offset(value.detail, place.outward()), value.dtype)
         if value.op == "load":
-            streamed = self._reach[value] == Reach.ROW | Reach.LANE
-            only_if, plus = args[0] if args else ALWAYS, args[1] if args[1:] else None
-            policy = self._policy if streamed else ""
-            return self._at.load(value.detail[0], place, only_if, plus, policy)
+            return self._load(value, place, args)
         return rebuild(value.op, args, value.dtype, value.detail)
 
     def _lifted(self, fold: Node, block: Place) -> State:
-        pairs = zip(fold.args, fold.detail.identity, strict=True)
-        return tuple(where(block.valid, self._bind(arg, block), empty) for arg, empty in pairs)
+        """The state of each element of `block`, and the identity in its padding."""
+        # With several reduced axes, an index in the padding may have overflowed.
+        passengers = fold.detail.passengers if self._blueprint.reduced <= 1 else ()
+        state = []
+        for number, (arg, empty) in enumerate(zip(fold.args, fold.detail.identity, strict=True)):
+            if self._can_pad(arg, block, empty):
+                block.values[arg] = self._load(arg, block, [], empty)
+                self._padding[block.values[arg]] = empty
+            value = self._bind(arg, block)
+            as_it_is = number in passengers or self._padding.get(value) is empty
+            state.append(value if as_it_is else where(block.valid, value, empty))
+        return tuple(state)
 
-    def _serial(self, folded: Node, place: Place) -> State:
-        if folded not in place.values:
+    def _can_pad(self, value: Node, block: Place, padding: Node) -> bool:
+        """Whether `value` is a load, yet to be made, that can fill its own padding for free."""
+        plain = value.op == "load" and not value.args and value not in block.values
+        if not plain or block.valid is ALWAYS or self._home(value, block) is not block:
+            return False
+        exact = padding.value in (0, 1) or (value.is_float and math.isinf(padding.value))
+        return value.detail[1] is not torch.bool and (exact or value.detail[1] is torch.int32)
+
+    def _load(
+        self, value: Node, place: Place, args: Sequence[Node], other: Node | None = None
+    ) -> Node:
+        reach = self._reach[value]
+        policy = self._policy if reach == Reach.ROW | Reach.LANE else ""
+        return self._at.load(value.detail[0], place, reach, *args, other=other, policy=policy)
+
+    def _serial(self, folded: Node, places: Sequence[Place]) -> None:
+        """One loop for all `places`, so that they share what they load."""
+        places = [place for place in places if folded not in place.values]
+        if not places:
+            return
+        runs = []
+        for place in places:
             self._hoist(folded.args, place, Reach.SERIAL)
             shape = Shape(self._tile.rows) | shape_of(place.index)
-            so_far = self._folder.start(folded.detail, shape)
-            size = self._at.argument(("size", -1), "inner_size", torch.int32)
-            with self._writer.loop("inner", _ZERO, size) as counter:
+            runs.append(self._folder.start(folded.detail, shape))
+        size = self._at.argument(("size", -1), "inner_size", torch.int32)
+        with self._writer.loop("inner", _ZERO, size) as counter:
+            for place, so_far in zip(places, runs, strict=True):
                 step = Place(Reach.SERIAL, cast(counter, self._at.index_dtype), outer=place)
                 states = [so_far, self._lifted(folded, step)]
                 self._folder.update(so_far, self._folder.in_thread(folded.detail, states, True))
-            place.values[folded] = rebuild("group", so_far, folded.dtype)
-        return place.values[folded].args
+                place.values[folded] = group(so_far)
 
     # Partial states
 

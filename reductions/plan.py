@@ -109,12 +109,10 @@ def _workload(computation: Computation, layout: Layout) -> schedule.Workload:
         for access, _ in computation.stores
         if any(layout.moves(access, axis) for axis in layout.reduced)
     ]
-    across_rows = layout.across_rows(layout.leader)
     return schedule.Workload(
         sweeps=len(stages) + bool(elementwise),
         state_bytes=sum(ITEM_BYTES[arg.dtype] for fold in folds for arg in fold.args),
         lane_by_lane=not compat.features().tl_reduce and any(not f.detail.fold for f in folds),
-        transposes=any(layout.across_rows(access) != across_rows for access in elementwise),
     )
 
 

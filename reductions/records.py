@@ -57,6 +57,7 @@ class Reduction:
         finalize: The results, from the state of a whole row.
         gradient: That of the first value given to `lift`, from the lifted state, the row's
             state, and the gradient of each field.
+        passengers: Fields that padding need not reset, since the others already make it lose.
     """
 
     name: str
@@ -68,6 +69,7 @@ class Reduction:
     combine_in_order: Combine | None = None
     finalize: Callable[..., State] = lambda *state: state
     gradient: Callable[[State, State, State], Node] | None = None
+    passengers: tuple[int, ...] = ()
 
     def __call__(self, *values: Node, serial: bool = False) -> State:
         """The results over the reduced axes, or over the serial axis."""
@@ -143,7 +145,7 @@ def bound(dtype: torch.dtype, largest: bool) -> Reduction:
 @functools.cache
 def extremum(dtype: torch.dtype, index_dtype: torch.dtype, largest: bool) -> Reduction:
     """The largest or smallest value and its index. The first NaN wins, then the lowest index."""
-    nowhere = extreme(index_dtype, True)
+    worst, nowhere = extreme(dtype, not largest), extreme(index_dtype, True)
 
     def beats(a: Node, b: Node) -> Node:
         # Two comparisons, where the plain way to say it takes three.
@@ -161,23 +163,25 @@ def extremum(dtype: torch.dtype, index_dtype: torch.dtype, largest: bool) -> Red
         # A NaN's index is made negative, so that one minimum finds either kind of winner.
         rank = where(value.eq(best), index, nowhere)
         rank = where(is_nan(value), index | extreme(index_dtype, False), rank)
-        first = members.across("min", rank) & nowhere
-        # Members that saw only the identity share an index, so they cannot be summed.
-        found = sum_of_bits(value, index.eq(first), members)
-        return where(first.eq(nowhere), best, found), first
+        first = members.across("min", rank)
+        found = sum_of_bits(value, rank.eq(first), members)
+        # Members that hold the identity may share an index, so they cannot be summed.
+        return where(best.eq(worst) & (first >= 0), best, found), first & nowhere
+
+    def finalize(best: Node, index: Node) -> State:
+        # If nothing beat the identity, every element equals it, and the first one wins.
+        return best, where(best.eq(worst), 0, index)
 
     return Reduction(
         "argmax" if largest else "argmin",
         ("best", "index"),
-        (extreme(dtype, not largest), nowhere),
+        (worst, nowhere),
         combine=combine,
         fold=fold,
         combine_in_order=lambda a, b: choose(beats(b[0], a[0]), a, b),
-        # If nothing beat the identity, every element equals it, and the first one wins.
-        finalize=lambda best, index: (best, where(index.eq(nowhere), 0, index)),
-        gradient=lambda lifted, state, grads: where(
-            lifted[1].eq(where(state[1].eq(nowhere), 0, state[1])), grads[0], 0
-        ),
+        finalize=finalize,
+        gradient=lambda lifted, state, grads: where(lifted[1].eq(finalize(*state)[1]), grads[0], 0),
+        passengers=(1,),
     )
 
 

@@ -32,13 +32,16 @@ class Workload:
         sweeps: How many times each element is visited.
         state_bytes: The size of all the folds' states for one row.
         lane_by_lane: Some fold must meet a block's lanes one at a time, so they should be few.
-        transposes: An output runs along the other axis from the input.
     """
 
     sweeps: int
     state_bytes: int
     lane_by_lane: bool
-    transposes: bool
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether combining two states costs much more than lifting an element."""
+        return self.state_bytes > 8
 
 
 # A tile, and among how many programs a row is split.
@@ -61,75 +64,73 @@ def choose(layout: Layout, work: Workload, processors: int) -> Choice:
 
 def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
     if layout.serial:
-        return _outer_product(layout), 1
+        return _outer_product(layout, work, processors)
     across_rows = layout.across_rows(layout.leader)
-    if not layout.reduced or (layout.length <= _UNROLLED and across_rows):
-        return _unrolled(layout, processors), 1
+    if not layout.reduced or (across_rows and layout.length <= _UNROLLED):
+        return _unrolled(layout), 1
     if across_rows:
         return _column(layout, work, processors)
     if work.lane_by_lane and layout.length > 128:
         tile = Tile(_rows(layout, 16), 32, 4, 4, _vector(layout, False), looped=True)
         return _split(tile, layout, work, 8 * processors)
     if layout.length <= _SHORT_ROW:
-        return _short_rows(layout, work, processors), 1
+        return _short_rows(layout, work), 1
     return _long_rows(layout, work, processors)
 
 
-def _unrolled(layout: Layout, processors: int) -> Tile:
+def _unrolled(layout: Layout) -> Tile:
+    """A thread holds whole rows. With no reduced axis, this is plain pointwise work."""
     unroll = 1 if not layout.reduced else 4 if layout.length <= 4 else _UNROLLED
     across_rows = layout.across_rows(layout.leader)
     vector = _vector(layout, True) if across_rows else 1
-    per_thread = max(vector, 8 if unroll == 1 else 4 if across_rows else 2)
-    rows = 128 * per_thread if layout.kept else 1
-    return Tile(rows, 1, unroll, 4, vector, across_rows=across_rows)
+    per_thread = max(vector, 8 if unroll == 1 else 4)
+    return Tile(128 * per_thread if layout.kept else 1, 1, unroll, 4, vector, across_rows)
 
 
-def _short_rows(layout: Layout, work: Workload, processors: int) -> Tile:
+def _short_rows(layout: Layout, work: Workload) -> Tile:
     """A few threads to a row, each with many of its elements, so that little crosses lanes."""
     block = _power_of_two(layout.length, 4)
     # Half a vector reads as fast here, and serves twice as many lengths.
     halved = layout.item_bytes < 4 and block > _UNROLLED
     vector = _vector(layout, False, (_VECTOR_BYTES // layout.item_bytes // (1 + halved),))
     if work.sweeps > 1:
-        # Stores are not merged by the cache as loads are, so a row needs neighbouring threads.
-        threads = max(min(block // vector, 4), min(32, block // max(4 * vector, 4)))
-        per_thread = max(1, 16 * threads // block)
-    elif vector == 1 and block <= _UNROLLED and layout.kept:
-        return _unrolled(layout, processors)
-    elif vector == 1:
-        lanes = 4 if block <= 64 else 16
-        return Tile(_rows(layout, 256 // lanes), lanes, 4, 4, looped=True)
-    else:
+        # The cache does not merge stores as it does loads, so a row needs neighbouring threads.
+        threads = min(32, max(min(block // vector, 2), block // (4 * vector)))
+        rows_each = max(1, 16 * threads // block) if vector > 1 else 2 if block <= 8 else 1
+    elif vector > 1:
         threads = max(min(block // vector, 2), block * layout.item_bytes // 64)
-        per_thread = max(1, 32 * threads // (block * layout.item_bytes))
+        rows_each = 1 if work.is_heavy and block > 16 else 2
+    elif block <= _UNROLLED and layout.kept:
+        return _unrolled(layout)
+    else:
+        lanes = 2 if block <= 64 else 8
+        return Tile(_rows(layout, 256 // lanes), lanes, 8, 4, looped=True)
     lanes = threads * vector
-    return Tile(_rows(layout, 128 // threads * per_thread), lanes, block // lanes, 4, vector)
+    return Tile(_rows(layout, 128 // threads * rows_each), lanes, block // lanes, 4, vector)
 
 
 def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     full = _VECTOR_BYTES // layout.item_bytes
-    peel = (
-        _vector(layout, False, (full,)) == 1
-        and len(layout.reduced) == 1
-        and layout.is_dense(layout.leader, layout.reduced[0])
-    )
+    dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
+    peel = dense and _vector(layout, False, (full,)) == 1
     vector = full if peel else _vector(layout, False)
     per_thread = max(vector, 4)
     if layout.length <= (4096 if work.sweeps == 1 else 16384):
         block = _power_of_two(layout.length, 1024)
         warps = min(32, max(1, block // (128 * per_thread)))
-        three_quarters = block > 4096 and vector > 4 and 4 * layout.length <= 3 * block
-        unroll = 3 if three_quarters else 4
+        # Padding costs instructions, which only narrow types are short of.
+        tight = vector > 4 and not peel and block not in (2048, 4096)
+        unroll = 3 if tight and 4 * layout.length <= 3 * block else 4
         # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
-        rows = _rows(layout, 4) if warps == 1 and not peel else 1
-        return Tile(rows, block // 4, unroll, warps * rows, vector, peel=peel), 1
+        rows = _rows(layout, 4) if warps == 1 and work.sweeps == 1 and not peel else 1
+        return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel), 1
     if work.sweeps > 1:
         # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
-        row_bytes = layout.length * layout.item_bytes
-        warps = 32 if row_bytes > 128 << 10 and layout.rows >= processors else 16
+        alone = layout.length * layout.item_bytes > 128 << 10 and layout.rows >= processors
+        warps = 32 if alone else 16
     else:
         warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
-    unroll = 8 if work.state_bytes > 8 and work.sweeps == 1 else 4
+    unroll = 8 if work.is_heavy and work.sweeps == 1 else 4
     tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)
     return _split(tile, layout, work, 32 // warps * processors)
 
@@ -137,24 +138,27 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
 def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     vector = _vector(layout, True)
     # Each of a thread's rows has accumulators of its own, and registers limit the loads in flight.
-    per_thread = 2 if vector == 1 else min(vector, 4)
+    per_thread = min(vector, 4)
     if layout.length <= 32 and work.sweeps > 1:
-        unroll = 16 if layout.length <= 16 else 24 if layout.length <= 24 else 32
-        rows = _rows(layout, 512 // min(layout.item_bytes, 4))
-        return Tile(rows, 1, unroll, 4, min(vector, rows), across_rows=True), 1
+        if layout.item_bytes < 4:
+            return Tile(256, 1, 4, 4, vector, across_rows=True, looped=True), 1
+        return Tile(_rows(layout, 64), 4, 4 if layout.length <= 16 else 8, 4, vector, True), 1
     if layout.length <= 256 and layout.rows >= 512 * processors * per_thread:
-        return Tile(128 * per_thread, 1, 8, 4, vector, across_rows=True, looped=True), 1
-    rows = _rows(layout, 64)
-    warps = 8 if work.sweeps == 1 and rows == 64 else 16
+        return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
+    rows = _rows(layout, 64 if vector > 1 else 32)
+    warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = min(32 * warps * per_thread // rows, 32 if work.lane_by_lane else 2048)
     tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
-    return _split(tile, layout, work, 32 // warps * processors)
+    # Where few rows are split many ways, folding a heavy state across warps is much of the time.
+    resident = 16 if work.is_heavy and warps == 16 and vector > 1 else 32 if vector > 1 else 64
+    return _split(tile, layout, work, resident // warps * processors)
 
 
-def _outer_product(layout: Layout) -> Tile:
-    """A square tile, in which each value loaded by a serial fold meets many others."""
-    lanes = min(32, _power_of_two(layout.length, 2)) if layout.reduced else 1
-    return Tile(_rows(layout, 64), lanes, 1, 4, looped=bool(layout.reduced))
+def _outer_product(layout: Layout, work: Workload, processors: int) -> Choice:
+    """A thread keeps its rows, and meets many columns with each value that a serial fold loads."""
+    unroll = min(16, _power_of_two(layout.length, 2)) if layout.reduced else 1
+    tile = Tile(_rows(layout, 128), 1, unroll, 2, looped=bool(layout.reduced))
+    return _split(tile, layout, work, 16 * processors)
 
 
 def _split(tile: Tile, layout: Layout, work: Workload, programs: int) -> Choice:

@@ -243,11 +243,11 @@ class Writer:
         if value.dtype is torch.float32:
             number = ctypes.c_float(number).value
         if _is_literal(value):
-            return _literal(number)
+            return literal(number)
         if value.dtype is torch.bool:
             text = f"{self._variable('constant', str(int(number)))} != 0"
         elif not value.is_float or _is_plain_fp32(number):
-            text = f"{self._variable('constant', _literal(number))}.to({kind})"
+            text = f"{self._variable('constant', literal(number))}.to({kind})"
         else:
             # Triton rounds a literal to fp32, and drops the sign of a zero.
             codes, bits = ("fi", "tl.int32") if value.dtype is torch.float32 else ("dq", "tl.int64")
@@ -275,7 +275,7 @@ def _is_literal(value: Node) -> bool:
     return value.dtype is torch.int32
 
 
-def _literal(number: float) -> str:
+def literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 

@@ -6,6 +6,7 @@ The replacement sits below autograd, autocast and vmap, so those stay torch's ow
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,10 @@ from truefold.reductions import dispatch
 from truefold.reductions.admission import NoKernel
 from truefold.reductions.catalog import OPERATIONS, Arguments
 
-# Below this, a call is bound by the host, and coming back to Python costs more than we save.
-_MIN_ELEMENTS = 1 << 22
+# Coming back into Python costs about 20 microseconds. These are the sizes from which we win that
+# back: torch's sum is nearly as fast as ours, and its logsumexp is slow at any size.
+_WORTHWHILE = {"sum": 1 << 26, "mean": 1 << 26, "vector_norm": 1 << 26, "logsumexp": 0}
+_USUALLY_WORTHWHILE = 1 << 24
 
 
 def _along(dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Arguments:
@@ -66,7 +69,7 @@ class Enabled:
         calls: How many torch calls have taken our kernels while this was the latest `enable`.
     """
 
-    def __init__(self, min_elements: int) -> None:
+    def __init__(self, min_elements: int | None) -> None:
         self._min_elements = min_elements
         self.calls = 0
 
@@ -85,11 +88,12 @@ class Enabled:
         self.disable()
 
 
-def enable(*, min_elements: int = _MIN_ELEMENTS) -> Enabled:
+def enable(*, min_elements: int | None = None) -> Enabled:
     """Routes torch's own reductions to our kernels, in the whole process, from now on.
 
     Args:
-        min_elements: Smaller tensors stay with torch. The default is where ours become faster.
+        min_elements: Smaller tensors stay with torch. By default, each operation has the
+            size from which ours is the faster.
 
     >>> if compat.features().aten_override:
     ...     with enable():
@@ -98,7 +102,7 @@ def enable(*, min_elements: int = _MIN_ELEMENTS) -> Enabled:
     Raises:
         RuntimeError: This torch is too old to give its kernels back.
     """
-    if type(min_elements) is not int or min_elements < 0:
+    if min_elements is not None and (type(min_elements) is not int or min_elements < 0):
         raise ValueError(f"min_elements must be an int of 0 or more, got {min_elements!r}")
     with _lock:
         if not _undo:
@@ -117,7 +121,8 @@ def disable() -> None:
 
 def _take(name: str, read: Callable[..., Arguments], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     latest = _active[-1:]
-    if not latest or x.numel() < latest[0]._min_elements:
+    least = latest[0]._min_elements if latest else math.inf
+    if x.numel() < (_WORTHWHILE.get(name, _USUALLY_WORTHWHILE) if least is None else least):
         return NotImplemented
     try:
         runner, _ = dispatch.planned(OPERATIONS[name], x, read(*args, **kwargs))

@@ -25,19 +25,24 @@ def _never() -> bool:
 _compiler = getattr(torch, "compiler", None)
 # True while Dynamo traces the caller. An older Dynamo breaks its graph at our calls instead.
 is_dynamo_tracing: Callable[[], bool] = getattr(_compiler, "is_dynamo_compiling", _never)
-is_exporting: Callable[[], bool] = getattr(_compiler, "is_exporting", _never)
 is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
-def is_forward_ad_on() -> bool:
-    return forward_ad._current_level >= 0
+def is_exporting() -> bool:
+    # On torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be true under any compile.
+    return bool(getattr(_compiler, "_is_exporting_flag", False))
+
+
+def escapes_likeness_test() -> bool:
+    """Whether something intercepts operations that a likeness test cannot see."""
+    return _dispatch_modes() or forward_ad._current_level >= 0  # type: ignore[no-any-return]
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
     """A quick test that torch would dispatch another tensor just as it now would `tensor`.
 
     It is Dynamo's guard, which compares the class, sizes, strides, type, device, `requires_grad`,
-    and the dispatch keys of the tensor and the thread. Those tell of modes, transforms and autocast.
+    and the dispatch keys of the tensor and the thread. Those tell of transforms and autocast.
     """
     guards = getattr(getattr(_C, "_dynamo", None), "guards", None)
     try:
@@ -49,9 +54,7 @@ def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
 
 def is_intercepted() -> bool:
     """Whether something needs to see torch's operations, and would miss a kernel of ours."""
-    return bool(
-        are_transforms_active() or _dispatch_modes() or _jit_tracing() or is_forward_ad_on()
-    )
+    return bool(are_transforms_active() or _jit_tracing() or escapes_likeness_test())
 
 
 def interception() -> str:

@@ -64,6 +64,8 @@ def check_against_torch(name, x, *args, schedule=None, **kwargs):
     # Where the result is a small difference of its terms, an ulp is one of theirs.
     cancels = name in ("sum", "mean", "var_mean", "std_mean", "logsumexp", "log_softmax")
     scale = wide.nan_to_num(0, 0, 0).abs().max().item() if cancels else 0.0
+    if name == "sum":  # Its partial sums grow as the root of their length.
+        scale *= max(1, (x.numel() / ours.numel()) ** 0.5 / 4)
     assert_as_accurate(ours, theirs, in_torch(name)(wide, *args, **kwargs), scale=scale)
     return ours
 

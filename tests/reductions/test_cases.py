@@ -16,13 +16,14 @@ BLOCK = 16
 def run(request, kernel_device, form):
     """Reduces two copies of a row, in the schedule that the test is named for."""
 
-    def run(name, row, dtype=torch.float32):
+    def run(name, row, dtype=torch.float32, first=False):
         x = torch.as_tensor(row, dtype=dtype).to(kernel_device).repeat(2, 1)
         too_long = request.param == "unrolled" and len(row) > 8
         found = on_kernel(
             getattr(reductions, name), x, 1, schedule=None if too_long else request.param
         )
-        return found[1] if isinstance(found, torch.Tensor) else [each[1] for each in found]
+        copy = 0 if first else 1
+        return found[copy] if isinstance(found, torch.Tensor) else [each[copy] for each in found]
 
     with schedule.forced(request.param, BLOCK):
         yield run
@@ -44,6 +45,8 @@ def test_the_first_nan_wins_in_both_directions(run):
 
 def test_padding_never_wins(run):
     assert run("argmax", [-inf] * 7) == run("argmin", [inf] * 37) == 0
+    # A row that starts aligned and ends ragged, whose last element is taken apart from the rest.
+    assert run("argmax", [-inf] * 37, first=True) == 0
     assert run("max", [-128] * 37, torch.int8) == [-128, 0]
     assert run("min", [2**63 - 1] * 5, torch.int64) == [2**63 - 1, 0]
 
