@@ -85,4 +85,7 @@ def export(model: torch.nn.Module, x: torch.Tensor) -> torch.export.ExportedProg
     dims = {0: Dim("batch", min=1, max=32)}
     if not x.is_floating_point():
         dims[1] = Dim("seq", min=1, max=512)
-    return torch.export.export(model, (x,), dynamic_shapes=[dims])
+    # torch 2.11 cannot prove a condition of Llama's on the sequence, though it always holds.
+    return torch.export.export(
+        model, (x,), dynamic_shapes=[dims], prefer_deferred_runtime_asserts_over_guards=True
+    )

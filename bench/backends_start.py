@@ -6,6 +6,7 @@ Run as a script, it is that process: `backends_start.py LOADER FILE INPUT DEVICE
 from __future__ import annotations
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -18,7 +19,9 @@ import safetensors.torch
 import torch
 
 
-def measure(loader: str, file: Path, inputs: Path, device: str, runs: int) -> dict[str, float]:
+def measure(
+    loader: str, file: Path, inputs: Path, device: str, runs: int, env: dict[str, str] | None = None
+) -> dict[str, float]:
     """The medians of what the process reports.
 
     `seconds` count from `import torch` done, and `whole_seconds` from the process's start.
@@ -28,7 +31,9 @@ def measure(loader: str, file: Path, inputs: Path, device: str, runs: int) -> di
     results = []
     for _ in range(runs):
         started = time.time()
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        done = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, env=os.environ | (env or {})
+        )
         if done.returncode:
             raise RuntimeError(f"{loader} failed on {file}:\n{done.stderr[-2000:]}")
         result = json.loads(done.stdout.splitlines()[-1])

@@ -10,19 +10,21 @@ The stages:
   cold   lowering, beside torch.compile's first call, with empty caches
   warm   fills the caches and the work folder, and measures nothing
   calls  time, peak memory and error of a call
-  start  from a new process to the first result, with warm caches
+  start  from a new process to the first result, with the caches that `cold` filled
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,7 @@ from bench import backends_start, table, timing
 _MODELS = flags.DEFINE_list("models", ["gpt2", "bert", "llama"], "The models.")
 _PEERS = flags.DEFINE_list("peers", ["default", "reduce-overhead", "aoti"], "Beside eager torch.")
 _STAGES = flags.DEFINE_list("stages", ["cold", "warm", "calls", "start"], "What to do.")
+_PATIENCE = flags.DEFINE_float("patience", 1800, "Seconds after which a contender is left out.")
 _WORK_DIR = flags.DEFINE_string("work_dir", None, "Where to keep the files.")
 
 _SHAPES = ("1x128", "32x512")
@@ -61,7 +64,10 @@ class _Contender:
         for line in self._process.stdout:
             if line.startswith("{"):
                 return dict(json.loads(line))
-        print(f"{self.name} failed on {self.model}:\n{self._log.read_text()[-1500:]}", flush=True)
+        print(
+            f"{self.name} failed on {self.model}, or was too slow:\n{self._log.read_text()[-600:]}",
+            flush=True,
+        )
         return {}
 
     def measure(self) -> dict[str, Any]:
@@ -73,22 +79,27 @@ class _Contender:
         self._process.wait()
 
 
-def _ready(folder: Path) -> list[_Contender]:
+def _ready(folder: Path, names: Sequence[str]) -> list[_Contender]:
     contenders = []
-    for model in _MODELS.value:
-        for name in ("eager", *_PEERS.value, *_OURS):
-            # A process that records CUDA graphs keeps their memory, so it has only one shape.
-            apart = name in ("default", "reduce-overhead", "truefold graphs")
-            for shapes in [[shape] for shape in _SHAPES] if apart else [list(_SHAPES)]:
-                if name != "truefold graphs" or shapes == [_SHAPES[0]]:
-                    threads = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
-                    contenders.append(_Contender(model, name, shapes, folder, **threads))
-    return [each for each in contenders if each.report()]
+    threads = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    for model, name in itertools.product(_MODELS.value, names):
+        # A process that records CUDA graphs keeps their memory, so it has only one shape.
+        apart = name in ("default", "reduce-overhead", "truefold graphs")
+        for shapes in [[shape] for shape in _SHAPES] if apart else [list(_SHAPES)]:
+            if name != "truefold graphs" or shapes == [_SHAPES[0]]:
+                contenders.append(_Contender(model, name, shapes, folder, **threads))
+    with ThreadPoolExecutor(len(contenders)) as pool:
+        reports = {each: pool.submit(each.report) for each in contenders}
+        wait(reports.values(), _PATIENCE.value)
+        for each in contenders:
+            if not reports[each].done():
+                each.end()
+    return [each for each in contenders if reports[each].result()]
 
 
 def _calls(folder: Path) -> None:
     results: dict[tuple[str, str], dict[str, list[float]]] = {}
-    contenders = _ready(folder)
+    contenders = _ready(folder, ["eager", *_PEERS.value, *_OURS])
     for each in contenders:
         for shape, figures in each.measure().items():
             results.setdefault((each.model, shape), {})[each.name] = figures
@@ -105,15 +116,19 @@ def _calls(folder: Path) -> None:
     print(table.markdown(header, rows), end="\n\n", flush=True)
 
 
-def _cold() -> None:
-    def one(model: str, name: str) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-            caches = {variable: os.path.join(empty, variable) for variable in _CACHES}
-            contender = _Contender(model, name, _SHAPES[:1], Path(empty), **caches)
-            report = contender.report()
-            contender.end()
-            return report
+def _caches(folder: Path, model: str) -> dict[str, str]:
+    return {variable: str(folder / model / variable) for variable in _CACHES}
 
+
+def _cold(folder: Path) -> None:
+    def one(model: str, name: str) -> dict[str, Any]:
+        contender = _Contender(model, name, _SHAPES[:1], folder, **_caches(folder, model))
+        report = contender.report()
+        contender.end()
+        return report
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     rows = []
     with ThreadPoolExecutor(2 * len(_MODELS.value)) as pool:
         pairs = {
@@ -131,7 +146,7 @@ def _start(folder: Path) -> None:
     def row(model: str) -> list[object]:
         file, inputs = folder / f"{model}.truefold", folder / f"{model}.safetensors"
         ours, theirs = (
-            backends_start.measure(loader, file, inputs, "cuda", 1)
+            backends_start.measure(loader, file, inputs, "cuda", 1, _caches(folder, model))
             for loader in ("truefold", "compile")
         )
         if not math.isclose(ours["checksum"], theirs["checksum"], rel_tol=0.02):
@@ -152,14 +167,14 @@ def main(argv: Sequence[str]) -> None:
         folder = Path(_WORK_DIR.value or temporary)
         folder.mkdir(parents=True, exist_ok=True)
         if "cold" in _STAGES.value:
-            _cold()
+            _cold(folder / "cold")
         if "warm" in _STAGES.value:
-            for each in _ready(folder):
+            for each in _ready(folder, [*_PEERS.value, *_OURS]):
                 each.end()
         if "calls" in _STAGES.value:
             _calls(folder)
         if "start" in _STAGES.value:
-            _start(folder)
+            _start(folder / "cold")
 
 
 if __name__ == "__main__":

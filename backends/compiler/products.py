@@ -74,7 +74,7 @@ def _padded(graph: Graph, weight: Node, weights: dict[str, torch.Tensor], paddin
 def prepare_masks(graph: Graph, sizes: Sizes) -> None:
     """Turns each bool mask into what attention wants once, and not in every layer."""
     prepared: dict[object, tuple[Node, Any]] = {}
-    from_sizes = _made_from_sizes(graph)
+    from_sizes = _made_from_sizes(graph, sizes)
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         values = export.named_arguments(node)
         mask, query, key = (
@@ -93,8 +93,11 @@ def prepare_masks(graph: Graph, sizes: Sizes) -> None:
         inspectable = square and mask in from_sizes
         if (wanted := (mask, query.dtype, inspectable)) not in prepared:
             with graph.inserting_before(node):
-                prepare = _inspected if inspectable else _additive
-                prepared[wanted] = prepare(graph, mask, query.dtype)
+                prepared[wanted] = (
+                    _inspected(graph, mask, query.dtype, sizes)
+                    if inspectable
+                    else _additive(graph, mask, query.dtype)
+                )
         new_mask, causal = prepared[wanted]
         node.args = (*list(values.values())[:3], new_mask, values["dropout_p"], causal)
         node.kwargs = {
@@ -103,21 +106,16 @@ def prepare_masks(graph: Graph, sizes: Sizes) -> None:
     tidy.remove_unused(graph)
 
 
-def _made_from_sizes(graph: Graph) -> set[Node]:
+def _made_from_sizes(graph: Graph, sizes: Sizes) -> set[Node]:
     """The nodes that have the same value in every call with the same sizes."""
     found: set[Node] = set()
     for node in graph.nodes:
         name = export.base_name(node.target)
-        if node.target is aten.sym_size.int:
-            fixed = node.args[0].op == "placeholder" or node.args[0] in found
-        elif node.op == "placeholder":
-            fixed = isinstance(node.meta.get("val"), torch.SymInt)
-        else:
-            pure = node.op == "call_function" and not export.is_random(node.target)
-            known = name is not None or not export.is_operator(node.target)
-            fixed = pure and known and "empty" not in (name or "")
-            fixed = fixed and all(each in found for each in node.all_input_nodes)
-        if fixed:
+        pure = node.op == "call_function" and not export.is_random(node.target)
+        known = name is not None or not export.is_operator(node.target)
+        fixed = pure and known and "empty" not in (name or "")
+        fixed = fixed and all(each in found for each in node.all_input_nodes)
+        if fixed or sizes.of(node) is not None:
             found.add(node)
     return found
 
@@ -135,18 +133,18 @@ def _additive(graph: Graph, mask: Node, dtype: torch.dtype) -> tuple[Node, bool]
     return additive, False
 
 
-def _inspected(graph: Graph, mask: Node, dtype: torch.dtype) -> tuple[Node, Node]:
+def _inspected(graph: Graph, mask: Node, dtype: torch.dtype, sizes: Sizes) -> tuple[Node, Node]:
     """Moves the making of `mask` to a subgraph, which the runtime calls only if it has to."""
     subgraph, operands = Graph(), list[Node]()
     needed, waiting = set(), [mask]
     while waiting:
         if (node := waiting.pop()) not in needed:
             needed.add(node)
-            waiting += node.all_input_nodes * (node.target is not aten.sym_size.int)
+            waiting += node.all_input_nodes * (sizes.of(node) is None)
     copies: dict[Node, Node] = {}
     ordered = [node for node in graph.nodes if node in needed]
     for node in ordered:
-        if node.op == "placeholder" or node.target is aten.sym_size.int:
+        if sizes.of(node) is not None:
             operands.append(node)
             copies[node] = subgraph.placeholder(node.name)
     for node in ordered:

@@ -90,12 +90,11 @@ class Sizes:
         }
         return symshape.evaluate(number, values)  # type: ignore[arg-type]
 
-    def dim_order(self, tensor: torch.Tensor) -> list[int]:
-        """The dims of an example tensor, from the outermost in memory to the innermost."""
-        strides = [self.convert(stride) for stride in tensor.stride()]
+    def dim_order(self, strides: Sequence[Any]) -> list[int]:
+        """The dims of a tensor with these strides of ours, from the outermost to the innermost."""
         if any(stride is None or not self.typical(stride) for stride in strides):
-            return list(range(tensor.dim()))
-        return sorted(range(tensor.dim()), key=lambda dim: -self.typical(strides[dim]))
+            return list(range(len(strides)))
+        return sorted(range(len(strides)), key=lambda dim: -self.typical(strides[dim]))
 
     def shape(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
         """The sizes of an example tensor, or None if one of them depends on data."""

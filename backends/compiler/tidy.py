@@ -33,7 +33,11 @@ def tidy(graph: Graph) -> None:
             _rewrite(node)
     kept = memory_of(_results(graph))
     for node in list(graph.nodes):
-        idle = node.target is aten.clone.default and not node.kwargs and node not in kept
+        # A reshape makes its own copy, if it needs one.
+        layout_matters = node.kwargs and any(
+            u.target is not aten.reshape.default for u in node.users
+        )
+        idle = node.target is aten.clone.default and not layout_matters and node not in kept
         if idle or node.target is aten.alias.default:
             node.replace_all_uses_with(node.all_input_nodes[0])
     _protect_results(graph)

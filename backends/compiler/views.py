@@ -37,7 +37,7 @@ class Layout:
 class Layouts(dict[Node, Layout]):
     """The layout of each tensor on `device` whose sizes follow from the inputs'.
 
-    A value that is no view is dense, with its dims in the order that export saw. A kernel
+    A value that is no view is dense, mostly with its dims in the order that export saw. A kernel
     writes it so. Of an input or an ATen result that is a guess, which `conform` makes true.
     Where a reshape cannot be a view, a copy is put into the graph.
 
@@ -64,9 +64,17 @@ class Layouts(dict[Node, Layout]):
         return export.base_name(node.target) in _SPLITS and all(map(self.is_view, node.users))
 
     def _dense(self, node: Node, shape: tuple[Any, ...], order: Sequence[int] = ()) -> Layout:
-        # A weight has been made contiguous.
-        order = order or (() if node.op == "get_attr" else self._sizes.dim_order(node.meta["val"]))
-        return Layout(node, shape, dense_strides(shape, order or range(len(shape))))
+        return Layout(node, shape, dense_strides(shape, order or self._order(node, len(shape))))
+
+    def _order(self, node: Node, rank: int) -> Sequence[int]:
+        if node.op == "get_attr":
+            return range(rank)  # A weight has been made contiguous.
+        # Attention's result follows its query, whatever kernel export took it to use.
+        attention = node.target is aten.scaled_dot_product_attention.default
+        query = self._of(node.args[0]) if attention else None
+        if query is not None and len(query.sizes) == rank:
+            return self._sizes.dim_order(query.strides)
+        return self._sizes.dim_order([self._sizes.convert(s) for s in node.meta["val"].stride()])
 
     def _view(self, node: Node, shape: tuple[Any, ...]) -> Layout | None:
         if node.target is operator.getitem:

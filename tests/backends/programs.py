@@ -23,7 +23,9 @@ def export(model, *args, dims=None, **kwargs):
     """`dims` has the dynamic dims of each positional argument."""
     if not isinstance(model, torch.nn.Module):
         model, dims = Function(model), dims and (tuple(dims),)
-    return torch.export.export(model, args, kwargs, dynamic_shapes=dims)
+    # torch 2.11 cannot prove a condition of Llama's on the sequence, though it always holds.
+    options = {"prefer_deferred_runtime_asserts_over_guards": "Llama" in type(model).__name__}
+    return torch.export.export(model, args, kwargs, dynamic_shapes=dims, **options)
 
 
 def lowered(model, *args, backend="reference", spec=None, dims=None, **kwargs):

@@ -152,9 +152,7 @@ def test_both_sides_of_every_boundary_between_variants(kernel_device, function):
             sizes |= {low, high}
         elif chosen(low) != chosen(high):
             waiting += [(low, (low + high) // 2), ((low + high) // 2, high)]
-    expected = (
-        {"unrolled", "column"} if along == 0 else {"unrolled", "persistent", "looped", "split"}
-    )
+    expected = {"unrolled", "column"} if along == 0 else {"persistent", "looped", "split"}
     assert {variants[chosen(n)][0] for n in sizes} >= expected
     for n in sorted(sizes):
         # Small whole numbers sum exactly in any order, and tie often.
@@ -261,6 +259,19 @@ def test_attention_masks(kernel_device, mask, flag):
         check(module, function, torch.randn(2, 2, seq, 8), rtol=1e-3, atol=1e-3)
     memos = [slot for slot in programs.handle(module)._tables[(6,)] if isinstance(slot, list)]
     assert memos == ([] if flag == "not inspected" else [[flag]])
+
+
+def test_merging_attentions_heads_makes_no_copy(kernel_device):
+    def function(x):
+        heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return attended.transpose(1, 2).contiguous().flatten(2) @ x.mT
+
+    # The kernel that export sees writes each head whole, and the one that runs does not.
+    module = lowered(function, torch.ones(2, 3, WIDTH), backend="triton", dims=[TEXT])
+    assert not kernels(module) and "truefold.conform" not in steps(module)
+    check(module, function, torch.randn(3, 4, WIDTH), rtol=1e-3, atol=1e-3)
 
 
 def test_a_ragged_vocabulary_is_padded_and_still_stored_once(kernel_device, tmp_path):

@@ -76,6 +76,9 @@ def test_random_graphs(kernel_device, tl_reduce):
         dims = [{0: Dim("batch", min=1, max=3), 1: Dim("seq", min=1, max=5)}] * 2
         torch.manual_seed(0)
         module = fused(function, *(torch.ones(2, 3, WIDTH).double() for _ in "xy"), dims=dims)
+        # Export itself can assume that the two sizes differ, or that one is not 1.
+        env = module._signatures["forward"].symbols.env
+        hypothesis.assume(env.holds({"batch": batch, "seq": seq}))
         launches.extend(kernels(module))
         x, y = torch.randn(2, batch, seq, WIDTH).double()
         got = module([x := x.to(kernel_device), *layouts(x)][layout], y.to(kernel_device))
