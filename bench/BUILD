@@ -1,20 +1,6 @@
-load("@rules_python//python:defs.bzl", "py_library")
-load("//tools:program.bzl", "module_binary")
+load("//tools:scripts.bzl", "scripts")
 
-py_library(
+scripts(
     name = "bench",
     srcs = glob(["*.py"]),
-    visibility = ["//tests:__subpackages__"],
-    deps = [
-        "//backends/compiler",
-        "//frameguard",
-        "//optim",
-        "//reductions",
-        "//symshape",
-    ],
 )
-
-[module_binary(
-    name = script.removesuffix(".py"),
-    deps = [":bench"],
-) for script in glob(["*.py"])]

@@ -206,10 +206,12 @@ def train(
     optimizer = optim.AdamW(model.parameters(), **(options | optimizer_options))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: _lr_share(n, config.steps))
     windows = corpus.training.to(device).unfold(0, config.context + 1, 1)
+    # Drawn all at once, since a copy to the GPU at each step would wait for the step before.
+    starts = torch.randint(len(windows), (config.steps, config.batch)).to(device)
     losses = torch.empty(config.steps, device=device)
     with tqdm(range(config.steps), "training", unit="step", disable=not progress) as bar:
         for step in bar:
-            batch = windows[torch.randint(len(windows), (config.batch,))].long()
+            batch = windows[starts[step]].long()
             loss = _loss(model(batch[:, :-1]), batch[:, 1:])
             loss.backward()
             optimizer.step()

@@ -81,7 +81,7 @@ def base_python(name: str, install: Sequence[str], remove: Sequence[str] = ()) -
     recipe = repr({"install": list(install), "remove": list(remove)})
     with _building(root, recipe) as stale:
         if stale:
-            print(f"Installing {name} in {root}", file=sys.stderr)
+            sys.stderr.write(f"Installing {name} in {root}\n")  # One write, among threads.
             # An interrupted `venv` leaves an interpreter with no pip.
             if not (root / "bin" / "pip").exists():
                 _run(_system_python(), "-m", "venv", "--clear", root)

@@ -43,6 +43,7 @@ BASES = {
     },
 }
 
+# Every leg checks that it is what it claims to be.
 _EVERY_LEG = [
     "compat/test_compiler",
     "compat/test_features",
