@@ -49,6 +49,8 @@ def _make(name: str, contender: str, folder: Path, report: dict[str, Any]) -> Mo
             lowered = backends.lower(program, "triton", {"cuda_graphs": "graphs" in contender})
             report["lower_seconds"] = time.perf_counter() - start
             lowered.save(file)
+        for tensor in model.state_dict().values():
+            tensor.untyped_storage().resize_(0)  # torch's caches may still hold the model.
     if contender == "aoti":
         from torch._inductor import aoti_load_package
 

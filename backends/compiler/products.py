@@ -35,25 +35,20 @@ def pad_wide_outputs(
     is several times slower without. The weight becomes a view of the padded one.
     """
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
-        x, *parameters = export.named_arguments(node).values()
-        parameters = [each for each in parameters if each is not None]
-        result = node.meta["val"]
+        x, *parameters = (arg for arg in export.named_arguments(node).values() if arg is not None)
         if any(each.op != "get_attr" or each.target in changing for each in parameters):
             continue
-        width = weights[parameters[0].target].shape[0]
-        padding = -width % (_ROW_BYTES // 2)
-        regular = [each.meta["val"].shape[:1] for each in parameters] == [(width,)] * len(
-            parameters
-        )
-        matrix = parameters[0].meta["val"].dim() == 2
-        if result.element_size() != 2 or width < _WIDE or not (padding and regular and matrix):
+        matrix, *bias = (weights[each.target] for each in parameters)
+        if matrix.dim() != 2 or any(each.shape != matrix.shape[:1] for each in bias):
+            continue
+        width, padding = len(matrix), -len(matrix) % (_ROW_BYTES // 2)
+        if matrix.element_size() != 2 or width < _WIDE or not padding:
             continue
         with graph.inserting_before(node):
             padded = [_padded(graph, each, weights, padding) for each in parameters]
             wide = graph.call_function(aten.linear.default, (x, *padded))
-        wide.meta = node.meta | {
-            "val": export.example(result, [*result.shape[:-1], width + padding])
-        }
+        result = node.meta["val"]
+        wide.meta["val"] = export.example(result, [*result.shape[:-1], width + padding])
         node.target, node.args, node.kwargs = aten.slice.Tensor, (wide, -1, 0, width), {}
     tidy.remove_unused(graph)
 
@@ -77,11 +72,8 @@ def prepare_masks(graph: Graph, sizes: Sizes) -> None:
     from_sizes = _made_from_sizes(graph, sizes)
     for node in graph.find_nodes(op="call_function", target=_ATTENTION):
         values = export.named_arguments(node)
-        mask, query, key = (
-            values["attn_mask"],
-            values["query"].meta["val"],
-            values["key"].meta["val"],
-        )
+        mask = values["attn_mask"]
+        query, key = (values[name].meta["val"] for name in ("query", "key"))
         if mask is None or mask.meta["val"].dtype != torch.bool or values["is_causal"]:
             continue
         # A mask that is broadcast along a sequence could look causal, and not be.
@@ -100,9 +92,7 @@ def prepare_masks(graph: Graph, sizes: Sizes) -> None:
                 )
         new_mask, causal = prepared[wanted]
         node.args = (*list(values.values())[:3], new_mask, values["dropout_p"], causal)
-        node.kwargs = {
-            name: node.kwargs[name] for name in node.kwargs if name in ("scale", "enable_gqa")
-        }
+        node.kwargs = {k: v for k, v in node.kwargs.items() if k in ("scale", "enable_gqa")}
     tidy.remove_unused(graph)
 
 
@@ -110,14 +100,17 @@ def _made_from_sizes(graph: Graph, sizes: Sizes) -> set[Node]:
     """The nodes that have the same value in every call with the same sizes."""
     found: set[Node] = set()
     for node in graph.nodes:
-        name = export.base_name(node.target)
-        pure = node.op == "call_function" and not export.is_random(node.target)
-        known = name is not None or not export.is_operator(node.target)
-        fixed = pure and known and "empty" not in (name or "")
-        fixed = fixed and all(each in found for each in node.all_input_nodes)
+        fixed = _is_deterministic(node) and found.issuperset(node.all_input_nodes)
         if fixed or sizes.of(node) is not None:
             found.add(node)
     return found
+
+
+def _is_deterministic(node: Node) -> bool:
+    if not export.is_operator(node.target):
+        return node.op == "call_function"
+    name = export.base_name(node.target)
+    return name is not None and "empty" not in name and not export.is_random(node.target)
 
 
 def _additive(graph: Graph, mask: Node, dtype: torch.dtype) -> tuple[Node, bool]:
@@ -154,6 +147,5 @@ def _inspected(graph: Graph, mask: Node, dtype: torch.dtype, sizes: Sizes) -> tu
     make = graph.get_attr("mask")
     make.meta["graph"] = subgraph
     both = graph.call_function(attention_mask, (make, operands, dtype))
-    return graph.call_function(operator.getitem, (both, 0)), graph.call_function(
-        operator.getitem, (both, 1)
-    )
+    additive, causal = (graph.call_function(operator.getitem, (both, i)) for i in range(2))
+    return additive, causal
