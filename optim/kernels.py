@@ -118,6 +118,8 @@ def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelS
     """
     relaxed = "" if oldest else ', sem="relaxed"'
     math = _math_type(variant.param)
+    # The strided loop sets the kernel's register count, and so how many programs run at once.
+    strided_block = geometry.strided_block // (2 if variant.random else 1)
     dtypes = _operand_dtypes(variant)
     pointers = ", ".join(f"{name}_at" for name in dtypes)
     shared = "unscale, scaled, gain, l2, keep, rate1, beta2, rate2, root2, eps, step_size"
@@ -132,13 +134,14 @@ def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelS
     ]
     dense = [f"{name}_at = {_aligned(name, dtype)} + index" for name, dtype in dtypes.items()]
     dense += ["element = (origin + index).to(tl.int32)"] * variant.random
-    strided = _offsets([*dtypes, *["element"] * variant.random])
+    strided = _offsets([*dtypes, *["element"] * variant.random], oldest)
     strided += [f"{n}_at = {_pointer(n, dtype)} + {n}_offset" for n, dtype in dtypes.items()]
     strided += ["element = (origin + element_offset).to(tl.int32)"] * variant.random
 
     text = f"""\
 # Adam on a table of tensors: {_describe(variant)}.
 {_SCALAR}
+{_fma(oldest)}
 {_COEFFICIENTS}
 {rounding.SOURCE if variant.random else ""}
 
@@ -187,8 +190,8 @@ def adam_update(rows, owners, tickets, live, grad_norm, grad_scale, found_inf):
             index = first + lane
 {_indent(dense, 3)}
             update({pointers}{element}, lane, vectors, {shared})
-        for start in range(vectors, count, {geometry.strided_block}):
-            lane = start + tl.arange(0, {geometry.strided_block})
+        for start in range(vectors, count, {strided_block}):
+            lane = start + tl.arange(0, {strided_block})
 {_indent(strided, 3)}
             update({pointers}{element}, lane, count, {shared})
 
@@ -208,7 +211,8 @@ def _update_lines(variant: Variant) -> list[str]:
     dtypes = _operand_dtypes(variant)
 
     def load(name: str, mask: str = "lane < end") -> str:
-        return _convert(f"tl.load({name}_at, mask={mask})", dtypes[name], math)
+        # Without `other`, Triton 2.0.0 lets a masked 16-bit lane spill into its neighbour.
+        return _convert(f"tl.load({name}_at, mask={mask}, other=0.0)", dtypes[name], math)
 
     def store(name: str, value: str, noise: str | None, mask: str = "lane < end") -> str:
         if noise is None:
@@ -227,14 +231,14 @@ def _update_lines(variant: Variant) -> list[str]:
     lines += [
         "g = g * unscale",
         store("grad", "g", None, "lane < end * scaled"),
-        "g = tl.where(l2 == 0, g * gain, g * gain + l2 * p)",
-        "m = tl.where(rate1 < 0.5, m, g) + tl.where(rate1 < 0.5, rate1, rate1 - 1) * (g - m)",
-        "v = beta2 * v + rate2 * g * g",
+        "g = tl.where(l2 == 0, g * gain, fma(l2, p, g * gain))",
+        "m = fma(tl.where(rate1 < 0.5, rate1, rate1 - 1), g - m, tl.where(rate1 < 0.5, m, g))",
+        "v = fma(rate2 * g, g, beta2 * v)",
     ]
     if variant.amsgrad:
         lines += ["peak = tl.where(peaks & ((peak > v) | (peak != peak)), peak, v)"]
     second = "peak" if variant.amsgrad else "v"
-    lines += [f"p = p * keep - step_size * (m / (tl.sqrt({second}) * root2 + eps))"]
+    lines += [f"p = fma(0 - step_size, m / fma(tl.sqrt({second}), root2, eps), p * keep)"]
     if variant.random:
         lines += ["p_noise, m_noise, v_noise = draw(key, element)"]
     lines += [store("exp_avg", "m", m_noise), store("exp_avg_sq", "v", v_noise)]
@@ -263,6 +267,7 @@ def norm_source(dtype: torch.dtype, geometry: Geometry, oldest: bool) -> KernelS
     text = f"""\
 # The norm of a table of {_short(dtype)} gradients.
 {_SCALAR}
+{_fma(oldest)}
 
 @triton.jit
 def gradient_norm(
@@ -277,13 +282,13 @@ def gradient_norm(
     for start in range(0, vectors, {block}):
         index = first + (start + tl.arange(0, {block}))
         g = {_convert(f"tl.load({_aligned('grad', dtype)} + index)", dtype, math)} * unscale
-        squares += g * g
+        squares = fma(g, g, squares)
     for start in range(vectors, present, {block}):
         lane = start + tl.arange(0, {block})
-{_indent(_offsets(["grad"]), 2)}
-        loaded = tl.load({_pointer("grad", dtype)} + grad_offset, mask=lane < present)
-        g = tl.where(lane < present, {_convert("loaded", dtype, math)}, 0.0) * unscale
-        squares += g * g
+{_indent(_offsets(["grad"], oldest), 2)}
+        loaded = tl.load({_pointer("grad", dtype)} + grad_offset, mask=lane < present, other=0.0)
+        g = {_convert("loaded", dtype, math)} * unscale
+        squares = fma(g, g, squares)
     tl.store(partials + program, tl.sum(squares, 0).to(tl.float64))
 
     # Whichever program finishes last adds up the partial sums.
@@ -317,6 +322,15 @@ def gradient_norm(
     return KernelSource("gradient_norm", text, params, geometry.warps)
 
 
+def _fma(oldest: bool) -> str:
+    return f"""
+@triton.jit
+def fma(a, b, c):
+    # Left to choose what to fuse, the compiler may round the dense and strided loops apart.
+    return {"a * b + c" if oldest else "tl.math.fma(a, b, c)"}
+"""
+
+
 def _chunk_lines(geometry: Geometry) -> list[str]:
     """Finds a program's tensor, and the `count` elements of it from `first` on that it owns."""
     return [
@@ -329,7 +343,7 @@ def _chunk_lines(geometry: Geometry) -> list[str]:
         "count = count.to(tl.int32)",
         f"dense = tl.load(row + {_field('dense')}) != 0",
         f"dims = rows + tl.load(row + {_field('dims')})",
-        f"outermost = tl.load(row + {_field('rank')}).to(tl.int32) - 1",
+        f"rank = tl.load(row + {_field('rank')}).to(tl.int32)",
         f"grad = tl.load(live + tl.load(row + {_field('grad')}))",
     ]
 
@@ -344,24 +358,21 @@ def _ticket_lines(counter: str, geometry: Geometry, ordering: str) -> list[str]:
     ]
 
 
-def _offsets(names: list[str]) -> list[str]:
-    """Turns `lane` into each operand's offset. The outermost dimension needs no division."""
+def _offsets(names: list[str], oldest: bool) -> list[str]:
+    """Turns `lane` into each operand's offset, by the sum that `tables.Table` describes."""
     width = 1 + len(OPERANDS)
-
-    def advance(index: str, dim: str) -> list[str]:
-        strides = {name: f"dims + {dim} * {width} + {1 + OPERANDS.index(name)}" for name in names}
-        return [f"{name}_offset += {index} * tl.load({strides[name]})" for name in names]
-
-    return [
-        "rest = first + lane",
-        *(f"{name}_offset = rest * 0" for name in names),
-        "for dim in range(0, outermost):",
-        f"    size = tl.load(dims + dim * {width})",
-        "    outer = rest // size",
-        *(f"    {line}" for line in advance("(rest - outer * size)", "dim")),
-        "    rest = outer",
-        *advance("rest", "outermost"),
-    ]
+    jump = {name: 1 + OPERANDS.index(name) for name in names}
+    lines = ["flat = first + lane"]
+    lines += [f"{name}_offset = flat * tl.load(dims + {jump[name]})" for name in names]
+    # On Triton 2.0.0, a loop that carries several blocks costs the kernel its vector accesses.
+    for together in [[name] for name in names] if oldest else [names]:
+        lines += [
+            "for dim in range(1, rank):",
+            f"    record = dims + dim * {width}",
+            "    wraps = flat // tl.load(record)",
+            *(f"    {name}_offset += wraps * tl.load(record + {jump[name]})" for name in together),
+        ]
+    return lines
 
 
 def _operand_dtypes(variant: Variant) -> dict[str, torch.dtype]:

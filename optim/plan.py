@@ -76,7 +76,7 @@ class Plan:
         self._aliasing = self._aliasing_of(self._addresses)
         self._pack = struct.Struct(f"{count}q").pack
 
-        self._devices = list(dict.fromkeys(member.device for member in members))
+        self._gpus = {member.device.index for member in members if member.device.type == "cuda"}
         self._surroundings = self._survey()
         self._assign(members)
         self._point_at(self._addresses)
@@ -164,7 +164,7 @@ class Plan:
     def _assign(self, members: list[Member]) -> None:
         """Sorts the members into launches and calls of torch's operations."""
         groups = len(self._structure.rules)
-        chosen = {device: routes.choose(device) for device in self._devices}
+        chosen = {device: routes.choose(device) for device in {m.device for m in members}}
         self._live = {d: LiveTable(d) for d, route in chosen.items() if route.name != "aten"}
         batches: dict[Hashable, list[Member]] = defaultdict(list)
         turns: Counter[int] = Counter()
@@ -197,14 +197,10 @@ class Plan:
 
     def _survey(self) -> list[object]:
         """What a plan depends on besides its operands. Its tables belong to one stream."""
-        found: list[object] = []
-        for device in self._devices:
-            found.append(route := routes.choose(device).name)
-            if route != "aten":
-                found.append(compat.features().fingerprint)
-            if route == "gpu":
-                found.append(torch.cuda.current_stream(device))
-        return found
+        interpreting = routes.interpreting()
+        # Asking for the features may probe Triton, which a step on the CPU has no need of.
+        features = compat.features() if self._gpus or interpreting else None
+        return [interpreting, features, *map(internals.current_stream, self._gpus)]
 
     def _aliasing_of(self, addresses: list[int]) -> tuple[list[int], list[int]]:
         """Which tensors have no storage, and for each parameter the last that shares its own."""
@@ -222,15 +218,15 @@ class Plan:
     def _gradient_addresses(self, operands: Operands) -> bytes:
         grads: list[Any] = operands.grads
         if self._complete:
-            addresses = list(map(self._address, grads))
+            packed = self._pack(*map(self._address, grads))
         else:
-            addresses = [NO_GRADIENT if grad is None else self._address(grad) for grad in grads]
-        if not all(addresses):
-            for number, grad in enumerate(grads):
-                if not addresses[number] and _is_freed(grad):
+            packed = self._pack(*[NO_GRADIENT if g is None else self._address(g) for g in grads])
+        if bytes(8) in packed:
+            for number, address in enumerate(memoryview(packed).cast("q")):
+                if not address and _is_freed(grads[number]):
                     name = operands.structure.name(number)
                     raise RuntimeError(f"cannot step {name}: the storage of its grad was freed")
-        return self._pack(*addresses)
+        return packed
 
 
 def _with_stand_ins(operands: Operands) -> list[Tensor]:

@@ -19,7 +19,7 @@ from truefold.optim import capture, layout
 from truefold.optim.operands import Entry, Slots
 from truefold.optim.options import SCALARS, Hyperparameters
 
-# The operands whose strides follow each dimension's size. `element` strides the random bits.
+# What has strides. `element` is the number from which an element's random bits are made.
 OPERANDS = ("param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "compensation", "element")
 
 # In place of a gradient's address. Zero is taken: it is the address of an empty tensor.
@@ -79,7 +79,12 @@ class Item(NamedTuple):
 
 
 class Table:
-    """One launch's tensors, cut into chunks of one program each."""
+    """One launch's tensors, cut into chunks of one program each.
+
+    A dimension is written as a period, the count of elements inside it, and a jump for each
+    operand: how much further it is, after each period, than the inner dimensions would have
+    gone. So the offset of element `i` is the sum of `i // period * jump`, with no remainders.
+    """
 
     def __init__(self, items: Sequence[Item], chunk: int, device: torch.device) -> None:
         self._device = device
@@ -88,10 +93,12 @@ class Table:
         for index, item in enumerate(items):
             numel = 1
             start = len(items) * len(Row._fields) + len(dims)
+            reached = dict.fromkeys(OPERANDS, 0)
             for size, strides in item.dims:
+                stride = dict.fromkeys(OPERANDS, 0) | dict(zip(item.operands, strides, strict=True))
+                dims.extend([numel, *(stride[name] - reached[name] for name in OPERANDS)])
+                reached = {name: size * stride[name] for name in OPERANDS}
                 numel *= size
-                by_name = dict(zip(item.operands, strides, strict=True))
-                dims.extend([size, *(by_name.get(name, 0) for name in OPERANDS)])
             # An empty tensor gets a program too, which advances its step count.
             programs = max(1, -(-numel // chunk))
             row = item.row._replace(

@@ -127,6 +127,11 @@ def holders(tensor: Tensor) -> tuple[int, ...] | None:
     return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
 
 
+def current_stream(gpu: int) -> int:
+    """The handle of a GPU's current stream, without the cost of a `Stream` object."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
 def version(tensor: Tensor) -> int | None:
     """How many times `tensor` was written in place. An inference tensor keeps no count."""
     return None if tensor.is_inference() else tensor._version

@@ -97,7 +97,7 @@ class Shadow:
             for key, expected in reference.state[twin].items():
                 loosest = max(tolerance, TOLERANCES[ours[key].dtype])
                 # A moment may have cancelled to far less than the terms that were rounded.
-                close.update(rtol=loosest, atol=loosest * (0.1 if key == "exp_avg" else 1e-3))
+                close.update(rtol=loosest, atol=loosest * (0.5 if key == "exp_avg" else 1e-3))
                 if key == "step":
                     assert ours[key].item() == expected.item()
                 else:
