@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import types
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -28,7 +29,6 @@ from truefold import compat, reductions
 _SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other"], "Which shapes.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
 _REPORT = flags.DEFINE_string("report", None, "A folder for the table, the plot and the numbers.")
-_WARM_ONLY = flags.DEFINE_bool("warm_only", False, "Fill the compilers' caches, and stop.")
 
 _LARGE_BYTES = 64 << 20
 # Below this, a call's host time can exceed its kernel's.
@@ -53,13 +53,19 @@ class Row:
         return min(self.eager, self.inductor or self.eager)
 
 
+@functools.cache
+def _compiled(case: Case) -> Callable[[torch.Tensor], Any]:
+    # Dynamo keeps its guards by code object, and a call must not pay for the other cases'.
+    plain = case.function(torch)
+    own = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
+    return torch.compile(own, dynamic=False, fullgraph=True)
+
+
 def _calls(case: Case, inductor: bool) -> dict[str, Callable[[], Any]]:
-    x = case.tensor()
     functions = {"ours": case.function(), "eager": case.function(torch)}
     if inductor:
-        torch.compiler.reset()
-        functions["inductor"] = torch.compile(case.function(torch), dynamic=False)
-    return {name: functools.partial(function, x) for name, function in functions.items()}
+        functions["inductor"] = _compiled(case)
+    return {name: functools.partial(each, case.tensor()) for name, each in functions.items()}
 
 
 def _warm(case: Case, inductor: bool) -> None:
@@ -68,6 +74,16 @@ def _warm(case: Case, inductor: bool) -> None:
         call()
     with compat.override(tl_reduce=False):
         calls["ours"]()
+
+
+def compile_all(cases: Sequence[Case], inductor: bool) -> None:
+    """Fills the compilers' caches from several processes, and loads from them here."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    workers, warm = max(1, (os.cpu_count() or 1) // 2), functools.partial(_warm, inductor=inductor)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        done = zip(cases, pool.map(warm, cases), strict=True)
+        for case, _ in tqdm(done, "compiling", len(cases), disable=None):
+            warm(case)
 
 
 def measure(case: Case, inductor: bool) -> Row:
@@ -180,13 +196,8 @@ def main(_: list[str]) -> None:
         raise SystemExit("this benchmark needs an NVIDIA GPU")
     shapes = reduction_suite.SHAPES if _SHAPES.value == "suite" else reduction_suite.OTHER_SHAPES
     cases = reduction_suite.cases(shapes)
-    if _WARM_ONLY.value:
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-        workers = max(1, (os.cpu_count() or 1) // 2)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(functools.partial(_warm, inductor=_INDUCTOR.value), cases))
-        return
-    rows = [measure(case, _INDUCTOR.value) for case in tqdm(cases, disable=None)]
+    compile_all(cases, _INDUCTOR.value)
+    rows = [measure(case, _INDUCTOR.value) for case in tqdm(cases, "timing", disable=None)]
     report = f"{timing.machine()}. Microseconds.\n\n{summary(rows)}\n\n{full_table(rows)}\n"
     print(report)
     if _REPORT.value:

@@ -83,10 +83,10 @@ def differentiate(
         NoGradient: An operation has no rule here, or an input is read through an odd view.
     """
     given = [spec for spec in grads if spec is not None]
-    first = _copy(forward.computation, given)
+    first = blank_copy(forward.computation, given, f"{forward.computation.title}_backward")
     if first.serial is not None:
         raise NoGradient
-    leaves = _leaf_gradients(first, _seeds(forward.computation, first, grads), needed)
+    leaves = leaf_gradients(first, _seeds(forward.computation, first, grads), needed)
     walks = [forward.walks[load] for load in leaves]
     if None in walks or len({each[0] for each in walks if each}) < len(walks):
         raise NoGradient
@@ -116,7 +116,7 @@ def differentiate(
         own.append(None)
     steps = [Step(first, tuple(own))] if own else []
     for buffer, grad, spec, strides, missing, level in summed:
-        step = _copy(first, first.outputs)
+        step = blank_copy(first, first.outputs, first.title)
         step.sizes = tuple(size if axis in level else 1 for axis, size in enumerate(step.sizes))
         step.reduced, by_row = missing, first.strides_over(_kept(first))
         loads = {field: step.load(fields_at + n, by_row) for n, field in enumerate(fields)}
@@ -126,11 +126,13 @@ def differentiate(
     return steps
 
 
-def _copy(computation: Computation, more_inputs: Sequence[TensorSpec]) -> Computation:
+def blank_copy(
+    computation: Computation, more_inputs: Sequence[TensorSpec], title: str
+) -> Computation:
     """The same space and loads, with more inputs and no outputs."""
     return dataclasses.replace(
         computation,
-        title=computation.title.removesuffix("_backward") + "_backward",
+        title=title,
         inputs=[*computation.inputs, *more_inputs],
         outputs=[],
         accesses=list(computation.accesses),
@@ -155,7 +157,7 @@ def _seeds(
     return seeds
 
 
-def _leaf_gradients(
+def leaf_gradients(
     space: Computation, seeds: Sequence[tuple[Node, Node, bool]], needed: Sequence[bool]
 ) -> dict[Node, Node]:
     """For each load, its gradient at one point, or for one row if it is the same along it."""

@@ -11,6 +11,7 @@ import torch
 from truefold.compat import routes
 from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
+from truefold.compat.torch_internals.optimizer_sharding import dtensor_classes
 from truefold.reductions.computation import Computation
 from truefold.reductions.expression import COMPUTE_TYPES
 
@@ -55,6 +56,11 @@ def report(refusal: NoKernel) -> None:
 def may_have_kernels(tensor: torch.Tensor) -> bool:
     """A quick first test, which Dynamo can trace."""
     return tensor.is_cuda or (tensor.is_cpu and routes.interpreting())
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether `tensor` is a DTensor whose shards we may work on."""
+    return isinstance(tensor, dtensor_classes()) and not dispatch.is_intercepted()
 
 
 def circumstances() -> tuple[str, bool]:

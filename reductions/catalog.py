@@ -118,6 +118,10 @@ def resolve_dims(dim: Any, rank: int, many: bool = True) -> tuple[int, ...]:
     return tuple(each for each in range(rank) if each in wrapped)
 
 
+def result_sizes(sizes: Sequence[int], dims: Sequence[int], keepdim: bool) -> list[int]:
+    return [1 if d in dims else n for d, n in enumerate(sizes) if keepdim or d not in dims]
+
+
 def row_length(sizes: Sequence[int], dims: Sequence[int]) -> int:
     length = 1
     for dim in dims:

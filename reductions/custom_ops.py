@@ -17,8 +17,7 @@ from truefold import compat
 from truefold.compat.torch_internals import dispatch as internals
 from truefold.reductions import admission, definition, dispatch, gradients, losses
 from truefold.reductions.admission import NoKernel
-from truefold.reductions.catalog import OPERATIONS, Arguments, Operation
-from truefold.reductions.definition import result_sizes
+from truefold.reductions.catalog import OPERATIONS, Arguments, Operation, result_sizes
 from truefold.reductions.expression import COMPUTE_TYPES
 from truefold.reductions.loss_kernels import Settings
 

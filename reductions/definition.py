@@ -15,8 +15,9 @@ from torch import Tensor
 from truefold.compat.torch_internals import dispatch
 from truefold.reductions import admission, executor, gradients, lowering, tracing
 from truefold.reductions.admission import NoKernel
-from truefold.reductions.catalog import resolve_dims
+from truefold.reductions.catalog import resolve_dims, result_sizes
 from truefold.reductions.computation import Computation, TensorSpec
+from truefold.reductions.evaluation import Tensors, by_halves
 from truefold.reductions.executor import Runner
 from truefold.reductions.expression import (
     COMPUTE_TYPES,
@@ -31,7 +32,6 @@ from truefold.reductions.formulas import Row
 from truefold.reductions.lazy import Context, Lazy, NotFusable, Site
 from truefold.reductions.records import Reduction, State
 
-Tensors = tuple[Tensor, ...]
 Identity = Sequence[Number] | Callable[[torch.dtype], Sequence[Number]]
 
 # A compiled graph names a reduction by its handle, which no other process will ever give out.
@@ -127,15 +127,16 @@ class Defined:
         """The results, by a kernel if there can be one."""
         if x.dtype in COMPUTE_TYPES and not dispatch.is_intercepted():
             self.record(x.dtype)  # A definition that no kernel could run fails on every route.
+        if admission.is_sharded(x) and dims and x.numel():
+            return self._sharded(x, dims, keepdim)
+
+        def make() -> Runner:
+            device = admission.admit([x])
+            return executor.prepare([self._describe(TensorSpec.of(x), dims, keepdim)], device)[0]
+
         try:
             key = (self, dims, keepdim, admission.tensor_key(x), admission.circumstances())
-            runner: Runner | None = None if admission.inspecting else executor.plans.get(key)
-            if runner is None:
-                device = admission.admit([x])
-                (runner,) = executor.prepare(
-                    [self._describe(TensorSpec.of(x), dims, keepdim)], device
-                )
-                executor.remember(key, runner)
+            runner = executor.recall(key, make)
         except NoKernel as refusal:
             admission.report(refusal)
             return self.in_torch(x, dims, keepdim)
@@ -191,13 +192,7 @@ class Defined:
         """`state` folded along its last dim, by halves."""
         if state[0].shape[-1] == 0:
             return self.identity(dtype, tuple(f.new_empty(f.shape[:-1]) for f in state))
-        spare: list[Tensors] = []
-        while half := state[0].shape[-1] // 2:
-            if state[0].shape[-1] % 2:
-                spare.append(tuple(field[..., -1] for field in state))
-            low, high = (tuple(f[..., at : at + half] for f in state) for at in (0, half))
-            state = self.combine(low, high)
-        return functools.reduce(self.combine, spare[::-1], tuple(f[..., 0] for f in state))
+        return by_halves(state, self.combine)
 
     def in_torch(self, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensors:
         """The results, by torch's vectorised operations."""
@@ -259,14 +254,22 @@ class Defined:
 
         return filled, [result.dtype for result in results]
 
+    def _results(self, dtype: torch.dtype, row: Row, x: Node) -> list[tuple[Node, torch.dtype]]:
+        reduction, _, kinds = self.record(dtype)
+        return list(zip(row.fold(reduction, x, row.position()), kinds, strict=True))
+
     def _describe(self, spec: TensorSpec, dims: tuple[int, ...], keepdim: bool) -> Computation:
         computation = Computation(self.name, spec.sizes, dims, [spec])
-        reduction, _, kinds = self.record(spec.dtype)
-        row = Row(computation, dims)
-        results = row.fold(reduction, computation.load(0, spec.strides), row.position())
-        for value, kind in zip(results, kinds, strict=True):
+        x = computation.load(0, spec.strides)
+        for value, kind in self._results(spec.dtype, Row(computation, dims), x):
             computation.store_rows(value, kind, keepdim)
         return computation
+
+    def _sharded(self, x: Any, dims: tuple[int, ...], keepdim: bool) -> Tensors:
+        from truefold.reductions import sharded
+
+        formula = functools.partial(self._results, x.dtype)
+        return tuple(sharded.reduce(self.name, x, dims, keepdim, formula))
 
     def _fused(
         self, trace: tracing.Trace, x: Tensor, dims: tuple[int, ...], keepdim: bool
@@ -281,10 +284,6 @@ class Defined:
         )
         with dispatch.unintercepted():
             return [trace.adopt(result) for result in results]
-
-
-def result_sizes(sizes: Sequence[int], dims: Sequence[int], keepdim: bool) -> list[int]:
-    return [1 if d in dims else n for d, n in enumerate(sizes) if keepdim or d not in dims]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -12,8 +12,8 @@ from truefold.compat.flags import features
 from truefold.compat.routes import interpreting
 from truefold.compat.torch_internals import dispatch as internals
 from truefold.compat.torch_internals.dispatch import (
-    is_dynamo_tracing,
     escapes_likeness_test,
+    is_dynamo_tracing,
 )
 from truefold.reductions import admission, executor, gradients
 from truefold.reductions.admission import PLAIN, NoKernel, inspecting
@@ -51,18 +51,15 @@ def run(
                 operation, dim if type(dim) is not list else tuple(dim), type(dim), keepdim, type(keepdim),
                 dtype, parameter, x.shape, address & 15, flags,
             )  # fmt: skip
-            # One call into torch checks all else: strides, type, device, transforms, autocast.
-            for is_alike, runner, differentiable in plans.get(key, ()):
-                if is_alike(x) and not escapes_likeness_test():
-                    break
-            else:
-                runner = None
+            shortcuts = plans.get(key, ())
         except (TypeError, RuntimeError):
-            key = runner = None
-        if runner:
-            if differentiable:
-                return _differentiably(operation, differentiable, runner, x)
-            return operation.pack(runner(address))
+            key, shortcuts = None, ()
+        for is_alike, runner, differentiable in shortcuts:
+            # One call into torch checks all else: strides, type, device, transforms, autocast.
+            if is_alike(x) and not escapes_likeness_test():
+                if differentiable:
+                    return _differentiably(operation, differentiable, runner, x)
+                return operation.pack(runner(address))
     return _run_slowly(operation, x, Arguments(dim, keepdim, dtype, parameter), key)
 
 
@@ -75,18 +72,18 @@ def planned(operation: Operation, x: Tensor, given: Arguments) -> tuple[Runner, 
     device = admission.admit([x])
     call = operation.resolve(x.shape, x.dtype, given)
     key = (operation, call, admission.tensor_key(x), features().fingerprint)
-    found: tuple[Runner, Call] | None = None if admission.is_inspected() else plans.get(key)
-    if found is None:
-        (runner,) = executor.prepare([operation.describe(TensorSpec.of(x), call)], device)
-        executor.remember(key, found := (runner, call))
-    return found
+
+    def make() -> Runner:
+        return executor.prepare([operation.describe(TensorSpec.of(x), call)], device)[0]
+
+    return executor.recall(key, make), call
 
 
 def autocast_type(operation: Operation, x: Tensor, given: Arguments) -> torch.dtype | None:
     """float32, if autocast makes torch compute this call in it. It is torch that is asked."""
     dim = 0 if given.dim is not None else None
     one = Arguments(dim, parameter=given.parameter and 0)
-    probe = operation.in_torch(x.new_ones(1), one)
+    probe = operation.in_torch(torch.ones(1, dtype=x.dtype, device=x.device), one)
     return torch.float32 if isinstance(probe, Tensor) and probe.dtype is torch.float32 else None
 
 
@@ -99,15 +96,13 @@ def _run_slowly(operation: Operation, x: Tensor, given: Arguments, key: Hashable
 
         return batching.run(operation, x, given)
     try:
-        device = admission.admit([x])
-        effective = given
-        if given.dtype is None and x.element_size() == 2 and internals.is_autocast_on(device.type):
-            operation.resolve(x.shape, x.dtype, given)
-            key = (operation, x.dtype, device.type)
-            if key not in _autocast_types:
-                _autocast_types[key] = autocast_type(operation, x, given)
-            effective = given._replace(dtype=_autocast_types[key])
-        runner, call = planned(operation, x, effective)
+        if admission.is_sharded(x) and x.dim() and x.numel():
+            from truefold.reductions import sharded
+
+            call = operation.resolve(x.shape, x.dtype, _under_autocast(operation, x, given))
+            return sharded.built_in(operation, x, call)  # type: ignore[arg-type]
+        admission.admit([x])
+        runner, call = planned(operation, x, _under_autocast(operation, x, given))
     except NoKernel as refusal:
         admission.report(refusal)
     else:
@@ -116,6 +111,20 @@ def _run_slowly(operation: Operation, x: Tensor, given: Arguments, key: Hashable
             executor.remember(key, (*known, shortcut))
         return _differentiably(operation, call, runner, x)
     return operation.in_torch(x, given)
+
+
+def _under_autocast(operation: Operation, x: Tensor, given: Arguments) -> Arguments:
+    if (
+        given.dtype is not None
+        or x.element_size() != 2
+        or not internals.is_autocast_on(x.device.type)
+    ):
+        return given
+    operation.resolve(x.shape, x.dtype, given)
+    key = (operation, x.dtype, x.device.type)
+    if key not in _autocast_types:
+        _autocast_types[key] = autocast_type(operation, x, given)
+    return given._replace(dtype=_autocast_types[key])
 
 
 def _differentiably(operation: Operation, call: Call, runner: Runner, x: Tensor) -> Any:

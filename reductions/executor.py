@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from truefold.reductions.plan import Plan, make_plan
 
 # From the inputs' addresses to the outputs.
 Runner = Callable[..., tuple[torch.Tensor, ...]]
+
+T = TypeVar("T")
 
 MAX_PLANS = 4096
 
@@ -29,6 +31,14 @@ def remember(key: Hashable, plan: Any) -> None:
         if len(plans) >= MAX_PLANS and key not in plans:
             del plans[next(iter(plans))]
         plans[key] = plan
+
+
+def recall(key: Hashable, make: Callable[[], T]) -> T:
+    """What was remembered under `key`, or else what `make` gives. An inspection makes it anew."""
+    found: T | None = None if admission.is_inspected() else plans.get(key)
+    if found is None:
+        remember(key, found := make())
+    return found
 
 
 def forget() -> None:

@@ -70,10 +70,7 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
 
         try:
             key = (function, tuple(kwargs), *map(_key, values), *_circumstances())
-            plan = None if admission.inspecting else executor.plans.get(key)
-            if plan is None:
-                plan = _plan(title, with_tensors, tensors)
-                executor.remember(key, plan)
+            plan = executor.recall(key, lambda: _plan(title, with_tensors, tensors))
             if isinstance(plan, str):
                 raise NoKernel(plan)
         except NoKernel as refusal:

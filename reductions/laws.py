@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from truefold.reductions.definition import Defined, Tensors
+from truefold.reductions.definition import Defined
+from truefold.reductions.evaluation import Tensors
 
 _LONGEST_RUN = 3
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import dispatch
 from truefold.reductions import admission, executor, gradients
-from truefold.reductions.admission import NoKernel
+from truefold.reductions.admission import PLAIN, NoKernel
 from truefold.reductions.computation import TensorSpec
 from truefold.reductions.executor import Runner
 from truefold.reductions.expression import COMPUTE_TYPES
@@ -47,6 +47,10 @@ def cross_entropy(
             from truefold.reductions import custom_ops
 
             return custom_ops.traced_cross_entropy(input, target, weight, settings)
+        if admission.is_sharded(input) and input.numel() and not target.is_floating_point():
+            from truefold.reductions import sharded
+
+            return sharded.cross_entropy(input, target, weight, settings)  # type: ignore[arg-type]
         if target.is_floating_point():
             return _from_probabilities(input, target, weight, settings)
         if torch.is_grad_enabled() and input.requires_grad and not dispatch.is_intercepted():
@@ -145,7 +149,7 @@ def _settings(
     """Checks the call. Whatever is amiss is torch's to report."""
     if not (isinstance(x, Tensor) and isinstance(target, Tensor) and x.dim()):
         raise NoKernel("the input or the target is not a tensor with classes")
-    if not (admission.may_have_kernels(x) or admission.inspecting):
+    if type(x) in PLAIN and not (admission.may_have_kernels(x) or admission.inspecting):
         raise NoKernel("the logits are not on a GPU")
     if x.dtype not in COMPUTE_TYPES or not x.is_floating_point():
         raise NoKernel(f"there is no kernel for {x.dtype}")
@@ -176,12 +180,12 @@ def _classes(sizes: Sequence[int]) -> int:
 
 def _runners(describe: Any, tensors: Sequence[Tensor], settings: Settings) -> list[Runner]:
     key = (describe, settings, *map(admission.tensor_key, tensors), admission.circumstances())
-    found: list[Runner] | None = None if admission.inspecting else executor.plans.get(key)
-    if found is None:
+
+    def make() -> list[Runner]:
         device = admission.admit(tensors)
-        found = executor.prepare(describe(list(map(TensorSpec.of, tensors)), settings), device)
-        executor.remember(key, found)
-    return found
+        return executor.prepare(describe(list(map(TensorSpec.of, tensors)), settings), device)
+
+    return executor.recall(key, make)
 
 
 class _CrossEntropy(torch.autograd.Function):

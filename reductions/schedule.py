@@ -139,6 +139,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     vector = _vector(layout, True)
     # Each of a thread's rows has accumulators of its own, and registers limit the loads in flight.
     per_thread = min(vector, 4)
+    if work.lane_by_lane:
+        tile = Tile(_rows(layout, 128), 1, 8, 1, vector, across_rows=True, looped=True)
+        return _split(tile, layout, work, 32 * processors)
     if layout.length <= 32 and work.sweeps > 1:
         if layout.item_bytes < 4:
             return Tile(256, 1, 4, 4, vector, across_rows=True, looped=True), 1
@@ -147,7 +150,7 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
     rows = _rows(layout, 64 if vector > 1 else 32)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
-    lanes = min(32 * warps * per_thread // rows, 32 if work.lane_by_lane else 2048)
+    lanes = 32 * warps * per_thread // rows
     tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
     # Where few rows are split many ways, folding a heavy state across warps is much of the time.
     resident = 16 if work.is_heavy and warps == 16 and vector > 1 else 32 if vector > 1 else 64

@@ -183,6 +183,7 @@ def test_a_block_that_starts_cuda_is_undone_and_a_fork_still_works():
         from truefold import frameguard
         with contextlib.suppress(KeyError), frameguard.restoring():
             torch.cuda.set_stream(torch.cuda.Stream())
+            torch.ones(1, device="cuda")
             raise KeyError
         print(torch.cuda.current_stream() == torch.cuda.default_stream(), flush=True)
         # As in a DataLoader's worker, where any call to CUDA raises.

@@ -8,6 +8,7 @@ py_library(
         ["*.py"],
         exclude = ["test_*.py"],
     ),
+    visibility = ["//tests:__subpackages__"],
     deps = ["//reductions"],
 )
 

@@ -4,11 +4,18 @@ load("//tools:pytest.bzl", "pytest_tests")
 py_library(
     name = "scenarios",
     testonly = True,
-    srcs = [
-        "ranks.py",
-        "scenarios.py",
+    srcs = ["scenarios.py"],
+    deps = [
+        ":ranks",
+        "//optim",
     ],
-    deps = ["//optim"],
+)
+
+py_library(
+    name = "ranks",
+    testonly = True,
+    srcs = ["ranks.py"],
+    visibility = ["//tests/integration:__subpackages__"],
 )
 
 pytest_tests(
