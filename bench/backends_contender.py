@@ -63,6 +63,13 @@ def _exact(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [model(x[:_COMPARED_ROWS]).cpu() for x in inputs]
 
 
+def _error(model: Model, x: torch.Tensor, exact: torch.Tensor) -> float:
+    """The root-mean-square error, once any CUDA graph has been recorded."""
+    for _ in range(3):
+        model(x)
+    return (model(x)[:_COMPARED_ROWS].float() - exact.cuda()).square().mean().sqrt().item()
+
+
 def _milliseconds(model: Model, x: torch.Tensor) -> float:
     """The median time from a call to its result, host work included."""
     times: list[float] = []
@@ -93,17 +100,17 @@ def _main(name: str, contender: str, folder: str, *shapes: str) -> None:
     model = _make(name, contender, Path(folder), report)
     start = time.perf_counter()
     model(inputs[0]).sum().item()
-    print(json.dumps(report | {"first_call_seconds": time.perf_counter() - start}), flush=True)
+    report["first_call_seconds"] = time.perf_counter() - start
+    errors = [_error(model, x, expected) for x, expected in zip(inputs, exact, strict=True)]
     gc.collect()
     torch.cuda.empty_cache()
+    print(json.dumps(report), flush=True)
     if not sys.stdin.readline():
         return
-    results = {}
-    for shape, x, expected in zip(shapes, inputs, exact, strict=True):
-        for _ in range(3):
-            model(x)
-        error = (model(x)[:_COMPARED_ROWS].float() - expected.cuda()).square().mean().sqrt().item()
-        results[shape] = [_milliseconds(model, x), _peak_megabytes(model, x), error]
+    results = {
+        shape: [_milliseconds(model, x), _peak_megabytes(model, x), error]
+        for shape, x, error in zip(shapes, inputs, errors, strict=True)
+    }
     print(json.dumps(results), flush=True)
 
 

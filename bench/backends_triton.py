@@ -28,7 +28,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from bench import backends_start, table, timing
 
@@ -63,6 +63,7 @@ class _Contender:
         assert self._process.stdout
         for line in self._process.stdout:
             if line.startswith("{"):
+                logging.info("%s, %s: %s", self.model, self.name, line.strip())
                 return dict(json.loads(line))
         print(
             f"{self.name} failed on {self.model}, or was too slow:\n{self._log.read_text()[-600:]}",

@@ -119,7 +119,7 @@ def test_real_architectures(kernel_device, name, tl_reduce, masked):
             limits = {"rtol": 1e-4, "atol": 1e-4, "check_device": False}
             torch.testing.assert_close(dict(got), dict(model(**given)), **limits)
     left = " ".join(row["op"] for row in report(module)["left to ATen"])
-    assert not [name for name in ("norm", "gelu", "silu", "mean", "mul", "pow") if name in left]
+    assert not [name for name in ("norm", "gelu", "silu", "mean", ".mul", "pow") if name in left]
 
 
 @pytest.fixture
