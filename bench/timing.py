@@ -14,6 +14,7 @@ from truefold import compat
 
 # Several times any L2 cache, so that reading it leaves nothing else there.
 _FLUSH_BYTES = 512 << 20
+_HEAD_START_CYCLES = 1_000_000
 
 
 def machine() -> str:
@@ -36,12 +37,13 @@ def flush_l2() -> None:
 def gpu_microseconds(call: Callable[[], object], runs: int = 15) -> float:
     """The median time that `call` keeps the GPU busy, with the L2 cache flushed before each run.
 
-    The flush also keeps the GPU busy while the host prepares the call, so this leaves the
-    host's time out. `wall_microseconds` has it.
+    The GPU waits while the host prepares the call, so that a peer's kernel is not blamed for
+    its launcher. `wall_microseconds` has the host's time.
     """
     call()
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
     for start, end in events:
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         flush_l2()
         start.record()
         call()

@@ -31,14 +31,14 @@ _BUILT_IN_FOLDS: dict[str, np.ufunc] = {
     "_elementwise_max": np.fmax,
     "_elementwise_min": np.fmin,
 }
-_TORCH_NAMES = {"div_rn": "div", "sqrt_rn": "sqrt", "rint": "round", "nearbyint": "round"}
+_TORCH_NAMES = {"rint": "round", "nearbyint": "round"}
 
 
 class Libdevice:
     """CUDA's math library, computed by the torch function of the same name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, _TORCH_NAMES.get(name, name))
+        function = getattr(torch, _TORCH_NAMES.get(name, name.removesuffix("_rn")))
 
         def call(*args: Any) -> Any:
             operands = [torch.tensor(arg.handle.data, device="cpu") for arg in args]

@@ -9,7 +9,7 @@ On an NVIDIA GPU each call runs our kernels. Anywhere else it runs torch's own o
 tensor([1])
 """
 
-from truefold.reductions.definition import Defined, define
+from truefold.reductions.defining import Defined, define
 from truefold.reductions.fusion import fuse
 from truefold.reductions.inspection import Explanation, explain, precompile
 from truefold.reductions.laws import check_laws

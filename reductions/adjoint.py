@@ -49,6 +49,7 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
+    "rounded_mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -g * (y / b)),
     "fast_div": lambda g, y, a, b: (apply("fast_div", g, b), -g * apply("fast_div", y, b)),
     "where": lambda g, y, test, a, b: (None, where(test, g, 0), where(test, 0, g)),

@@ -20,7 +20,7 @@ def run(operation: Operation, x: Tensor, given: Arguments) -> Any:
         return operation.in_torch(x, given)
     if not call.dims or not x.numel():
         return operation.in_torch(x, given)
-    return operation.pack(_Batched.apply(x, operation, call.dims, lambda: given))
+    return operation.pack(_Batched.apply(x, operation, call.dims, lambda: given))  # type: ignore[no-untyped-call]
 
 
 class _Batched(torch.autograd.Function):
@@ -31,7 +31,7 @@ class _Batched(torch.autograd.Function):
         """torch.func requires it. Gradients are recorded below, by the call that `vmap` makes."""
 
     @staticmethod
-    def vmap(  # type: ignore[override]
+    def vmap(
         info: Any, in_dims: Any, x: Tensor, operation: Operation, dims: tuple[int, ...], given: Any
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         x, arguments = x.movedim(in_dims[0], 0), given()

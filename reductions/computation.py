@@ -159,7 +159,7 @@ class Computation:
 
 def access_of(value: Node) -> int | None:
     """The access that a load or an iota makes."""
-    return value.detail[0] if value.op == "load" else value.detail if value.op == "iota" else None  # type: ignore[no-any-return]
+    return value.detail[0] if value.op == "load" else value.detail if value.op == "iota" else None
 
 
 def is_one(size: int) -> bool:

@@ -132,7 +132,7 @@ def _loss_gradient(
 # truefold::defined
 
 
-def _lookup(handle: str) -> definition.Defined:
+def _lookup(handle: str) -> definition.Definition:
     if handle not in definition.by_handle:
         raise RuntimeError(
             "this graph calls a reduction made by `define` that is gone, or was made in another process"

@@ -1,4 +1,4 @@
-"""`define`: a new reduction, from functions written in torch's own operations."""
+"""How a user's own reduction runs: as a kernel, in torch, fused, or sharded."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from truefold.compat.torch_internals import dispatch
 from truefold.reductions import admission, executor, gradients, lowering, tracing
 from truefold.reductions.admission import NoKernel
-from truefold.reductions.catalog import resolve_dims, result_sizes
+from truefold.reductions.catalog import result_sizes
 from truefold.reductions.computation import Computation, TensorSpec
 from truefold.reductions.evaluation import Tensors, by_halves
 from truefold.reductions.executor import Runner
@@ -35,51 +35,11 @@ from truefold.reductions.records import Reduction, State
 Identity = Sequence[Number] | Callable[[torch.dtype], Sequence[Number]]
 
 # A compiled graph names a reduction by its handle, which no other process will ever give out.
-by_handle: weakref.WeakValueDictionary[str, Defined] = weakref.WeakValueDictionary()
+by_handle: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
 
-def define(
-    name: str,
-    *,
-    identity: Identity,
-    lift: Callable[[Tensor, Tensor], Any],
-    combine: Callable[[Any, Any], Any],
-    finalize: Callable[[Any], Any] | None = None,
-) -> Defined:
-    """A reduction over a state that is a tuple. Call it as `(input, dim=None, keepdim=False)`.
-
-    Args:
-        name: For kernels and messages.
-        identity: The state of no elements, as numbers, or a function from the input's type to
-            them. In an integer field, an infinity stands for the type's limit.
-        lift: From elements, and their logical indices in the row, to states. 16-bit floats
-            arrive as float32, and float32 results go back to the input's type.
-        combine: From two states to one. Kernels reorder elements, so it must be associative
-            and commutative; `check_laws` tests that.
-        finalize: From a row's state to a tensor, or a tuple of them. By default, the state.
-
-    All three functions must be pointwise.
-
-    >>> spread = define(
-    ...     "spread",
-    ...     identity=(torch.inf, -torch.inf),
-    ...     lift=lambda x, index: (x, x),
-    ...     combine=lambda a, b: (torch.minimum(a[0], b[0]), torch.maximum(a[1], b[1])),
-    ...     finalize=lambda state: state[1] - state[0],
-    ... )
-    >>> spread(torch.tensor([[3.0, 9.0, 4.0]]), dim=1)
-    tensor([6.])
-    """
-    if not isinstance(name, str):
-        raise TypeError(f"define: the name must be a string, got {name!r}")
-    for role, function in (("lift", lift), ("combine", combine), ("finalize", finalize or tuple)):
-        if not callable(function):
-            raise TypeError(f"{name}: {role} must be a function, got {function!r}")
-    return Defined(name, identity, lift, combine, finalize or (lambda state: state))
-
-
-class Defined:
-    """A reduction made by `define`."""
+class Definition:
+    """A user's functions, checked, and run on tensors or turned into a record."""
 
     def __init__(
         self,
@@ -94,34 +54,8 @@ class Defined:
         self._records: dict[
             torch.dtype, tuple[Reduction, list[torch.dtype], list[torch.dtype]]
         ] = {}
-        self._handle = uuid.uuid4().hex
-        by_handle[self._handle] = self
-
-    def __repr__(self) -> str:
-        return f"<reduction {self.name!r}>"
-
-    def __call__(
-        self, input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False
-    ) -> Any:
-        if not isinstance(input, Tensor):
-            raise TypeError(f"{self.name} takes a tensor, got a {type(input).__name__}")
-        try:
-            dims = resolve_dims(dim, input.dim())
-        except NoKernel as why:
-            raise IndexError(f"{self.name}: {why}") from None
-        results: Sequence[Tensor]
-        if dispatch.is_dynamo_tracing() or dispatch.is_exporting():
-            from truefold.reductions import custom_ops
-
-            if custom_ops.AVAILABLE:
-                results = torch.ops.truefold.defined(input, self._handle, dims, keepdim)
-            else:
-                results = self.in_torch(input, dims, keepdim)
-        elif (trace := tracing.current()) is not None:
-            results = self._fused(trace, input, dims, keepdim)
-        else:
-            results = self.run(input, dims, keepdim)
-        return results[0] if len(results) == 1 else tuple(results)
+        self.handle = uuid.uuid4().hex
+        by_handle[self.handle] = self
 
     def run(self, x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensors:
         """The results, by a kernel if there can be one."""
@@ -142,7 +76,7 @@ class Defined:
             return self.in_torch(x, dims, keepdim)
         if x.requires_grad and torch.is_grad_enabled():
             again = functools.partial(self.in_torch, dims=dims, keepdim=keepdim)
-            return _Differentiated.apply(x, runner, again)  # type: ignore[no-any-return]
+            return _Differentiated.apply(x, runner, again)  # type: ignore[no-any-return, no-untyped-call]
         return runner(x.data_ptr())
 
     # The user's functions, checked, on tensors.
@@ -271,7 +205,7 @@ class Defined:
         formula = functools.partial(self._results, x.dtype)
         return tuple(sharded.reduce(self.name, x, dims, keepdim, formula))
 
-    def _fused(
+    def fused(
         self, trace: tracing.Trace, x: Tensor, dims: tuple[int, ...], keepdim: bool
     ) -> list[Tensor]:
         reduction, _, kinds = self.record(x.dtype)

@@ -39,7 +39,7 @@ def run(
         from truefold.reductions import custom_ops
 
         return custom_ops.traced(operation, x, Arguments(dim, keepdim, dtype, parameter))
-    key = None
+    key: Any = None
     if type(x) in PLAIN and not inspecting:
         if not (x.is_cuda or interpreting()):
             return operation.in_torch(x, Arguments(dim, keepdim, dtype, parameter))
@@ -130,7 +130,7 @@ def _under_autocast(operation: Operation, x: Tensor, given: Arguments) -> Argume
 def _differentiably(operation: Operation, call: Call, runner: Runner, x: Tensor) -> Any:
     floats = operation.results[0] is None and call.dtype.is_floating_point
     if floats and x.requires_grad and torch.is_grad_enabled():
-        return operation.pack(_Reduce.apply(x, operation, call, runner))
+        return operation.pack(_Reduce.apply(x, operation, call, runner))  # type: ignore[no-untyped-call]
     return operation.pack(runner(x.data_ptr()))
 
 

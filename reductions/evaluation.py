@@ -65,8 +65,8 @@ def evaluate(computation: Computation, tensors: Sequence[Tensor]) -> Tensors:
             for number, field in enumerate(state):
                 known[node("field", (each,), field.dtype, number)] = field.reshape(row_sizes)
     outputs = []
-    for (access, value), spec in zip(computation.stores, computation.outputs, strict=True):
-        per_element = any(computation.accesses[access].strides[a] for a in computation.reduced)
+    for (store, value), spec in zip(computation.stores, computation.outputs, strict=True):
+        per_element = any(computation.accesses[store].strides[a] for a in computation.reduced)
         (found,) = _compute([value], known, device)
         whole = found.expand(sizes if per_element or spec.sizes == sizes else row_sizes)
         outputs.append(whole.reshape(spec.sizes).to(spec.dtype).contiguous())
@@ -121,6 +121,8 @@ def _step(value: Node, args: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.full((), value.value, dtype=value.dtype, device=device)
     if value.op in ("cast", "round"):
         return args[0].to(value.detail or value.dtype).to(value.dtype)
+    if value.op == "bitcast":
+        return args[0].detach().contiguous().view(value.dtype)
     if value.op == "across":
         if value.detail == "add":
             return args[0].sum(-1, keepdim=True, dtype=value.dtype)

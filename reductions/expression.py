@@ -192,6 +192,17 @@ def bitcast(x: Node, dtype: torch.dtype) -> Node:
     return x if x.dtype is dtype else rebuild("bitcast", (x,), dtype)
 
 
+def settled(x: Node) -> Node:
+    """`x`, with the products that it ends in rounded, so that it has one value wherever it is used.
+
+    Otherwise `a * b - peak` becomes one fused instruction, whose `a * b` is not quite the one of
+    which `peak` is the largest. For large values the difference overflows `exp`.
+    """
+    if x.is_float and x.op in ("add", "sub"):
+        return rebuild(x.op, map(settled, x.args), x.dtype)
+    return rebuild("rounded_mul", x.args, x.dtype) if x.is_float and x.op == "mul" else x
+
+
 def rebuild(op: str, args: Iterable[Node], dtype: torch.dtype, detail: Hashable = None) -> Node:
     """Like `node`, but mapped over groups, and simplified where an operand is constant."""
     args = tuple(args)

@@ -178,8 +178,10 @@ def _members(value: Node, count: int) -> Sequence[Node]:
 
 
 def _each(op: Across, values: Sequence[Node]) -> Node:
-    """In a chain, where each product fuses with its addition. The accumulator, the first, is last."""
-    return functools.reduce(lambda a, b: apply(op, a, b), reversed(values))
+    if any(value.op == "mul" for value in values):
+        # In a chain each product fuses with its addition. The accumulator, the first, goes last.
+        return functools.reduce(lambda a, b: apply(op, a, b), reversed(values))
+    return _tree(values, lambda a, b: apply(op, a, b))
 
 
 def _tree(items: Sequence[T], combine: Callable[[T, T], T]) -> T:

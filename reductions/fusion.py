@@ -63,10 +63,9 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
 
         def with_tensors(*others: Tensor) -> R:
             supply = iter(others)
-            filled = [next(supply) if isinstance(value, Tensor) else value for value in values]
-            return function(
-                *filled[: len(args)], **dict(zip(kwargs, filled[len(args) :], strict=True))
-            )  # type: ignore[call-arg, arg-type]
+            filled: Any = [next(supply) if isinstance(each, Tensor) else each for each in values]
+            named = dict(zip(kwargs, filled[len(args) :], strict=True))
+            return function(*filled[: len(args)], **named)
 
         try:
             key = (function, tuple(kwargs), *map(_key, values), *_circumstances())
@@ -77,7 +76,7 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
             admission.report(refusal)
             return function(*args, **kwargs)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return plan.pack(_Differentiated.apply(plan, with_tensors, *tensors))  # type: ignore[no-any-return]
+            return plan.pack(_Differentiated.apply(plan, with_tensors, *tensors))  # type: ignore[no-any-return, no-untyped-call]
         return plan.pack(plan.runner(*map(Tensor.data_ptr, tensors)))  # type: ignore[no-any-return]
 
     return functools.wraps(function, updated=())(fused)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from truefold.reductions.definition import Defined
+from truefold.reductions.defining import Defined
 from truefold.reductions.evaluation import Tensors
 
 _LONGEST_RUN = 3
@@ -37,26 +37,27 @@ def check_laws(
     """
     if samples < 1:
         raise ValueError(f"check_laws needs at least one sample, got {samples}")
+    definition = reduction._definition
     generator = torch.Generator().manual_seed(seed)
     shape = (samples, 3 * _LONGEST_RUN)
     spread = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") * 3
     spread[::2] = (spread[::2] / 3).round()
     x = (spread if dtype.is_signed else spread.abs().floor()).to(dtype)
-    lifted = reduction.lift(x, torch.rand(shape, generator=generator, device="cpu").argsort())
-    empty = reduction.identity(dtype, tuple(field[:, 0] for field in lifted))
+    lifted = definition.lift(x, torch.rand(shape, generator=generator, device="cpu").argsort())
+    empty = definition.identity(dtype, tuple(field[:, 0] for field in lifted))
 
     def state(start: int) -> Tensors:
         counts = torch.randint(_LONGEST_RUN + 1, (samples,), generator=generator, device="cpu")
         found = empty
         for count in range(1, _LONGEST_RUN + 1):
-            run = reduction.fold(tuple(f[:, start : start + count] for f in lifted), dtype)
+            run = definition.fold(tuple(f[:, start : start + count] for f in lifted), dtype)
             found = tuple(
                 torch.where(counts == count, *pair) for pair in zip(run, found, strict=True)
             )
         return found
 
     a, b, c = (state(number * _LONGEST_RUN) for number in range(3))
-    join = reduction.combine
+    join = definition.combine
     laws = [
         ("combine is not commutative", join(a, b), join(b, a), (a, b)),
         ("the identity changes a state", join(a, empty), a, (a,)),

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import torch
 
 from truefold.reductions.computation import Computation, Known, TensorSpec, is_one
-from truefold.reductions.expression import COMPUTE_TYPES, Node, Number, const, convert
+from truefold.reductions.expression import COMPUTE_TYPES, Node, Number, const, convert, settled
 
 
 class NotFusable(ValueError):
@@ -99,7 +99,9 @@ class Context:
         if key not in self._seen:
             value = tensor.element(self, own)
             wraps = not tensor.dtype.is_floating_point
-            self._seen[key] = convert(value, tensor.dtype) if self.exact or wraps else value
+            self._seen[key] = (
+                convert(settled(value), tensor.dtype) if self.exact or wraps else value
+            )
         return self._seen[key]
 
 

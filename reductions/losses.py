@@ -54,7 +54,7 @@ def cross_entropy(
         if target.is_floating_point():
             return _from_probabilities(input, target, weight, settings)
         if torch.is_grad_enabled() and input.requires_grad and not dispatch.is_intercepted():
-            return _CrossEntropy.apply(input, target, weight, settings)  # type: ignore[no-any-return]
+            return _CrossEntropy.apply(input, target, weight, settings)  # type: ignore[no-any-return, no-untyped-call]
         return forward(input, target, weight, settings)[0]
     except NoKernel as refusal:
         if not dispatch.is_dynamo_tracing():

@@ -24,6 +24,7 @@ from truefold.reductions.expression import (
     const,
     convert,
     node,
+    settled,
     substitute,
     walk,
     where,
@@ -118,6 +119,9 @@ def reduce(
 ) -> list[Lazy]:
     """The results of `formula` over `site`. The first `elementwise` have the shape of `x`."""
 
+    def settle(value: Node) -> Node:
+        return value if site.name in ("sum", "mean") else settled(value)  # A sum gains by fusing.
+
     def element(number: int, context: Context, index: Index) -> Node:
         if len(index) < len(x.sizes):
             kept = iter(index)
@@ -126,12 +130,14 @@ def reduce(
             )
         row, inner, inside = assembly.enter(context, site, index)
         inner = inner.exactly(jumps)
-        each = inner.element(x, inside)
+        each = settle(inner.element(x, inside))
         if number >= elementwise:
             return formula(row, each)[number]
         # The folds read the whole row, and the rest of the formula this one element.
         marker = node("marker", (), each.dtype)
-        return _outside_folds(formula(row, marker)[number], marker, each, inner.element(x, index))
+        return _outside_folds(
+            formula(row, marker)[number], marker, each, settle(inner.element(x, index))
+        )
 
     return [
         Lazy(tuple(sizes), dtype, functools.partial(element, number), (*x.sites, site))

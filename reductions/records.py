@@ -198,7 +198,10 @@ def moments(dtype: torch.dtype) -> Reduction:
         length = members.length
         count = members.across("add", counts) if length is None else cast(length, dtype)
         share = apply("fast_div", 1, apply("max", count, 1))
-        anchor = members.across("add", counts * share * anchors)
+        # Clearing a bit stops the compiler from fusing this sum into the subtraction below,
+        # which would measure the offsets from another anchor than the one that is kept.
+        mean = bitcast(members.across("add", counts * share * anchors), _BITS[dtype])
+        anchor = bitcast(mean & ~1, dtype)
         means = (anchors - anchor) + offsets
         offset = members.across("add", counts * means) * share
         gaps = means - offset

@@ -39,6 +39,11 @@ class Workload:
     lane_by_lane: bool
 
     @property
+    def is_light(self) -> bool:
+        """A plain sum, say. The assembler keeps few of its loads in flight, so it needs threads."""
+        return self.sweeps == 1 and self.state_bytes <= 4
+
+    @property
     def is_heavy(self) -> bool:
         """Whether combining two states costs much more than lifting an element."""
         return self.state_bytes > 8
@@ -115,7 +120,7 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     peel = dense and _vector(layout, False, (full,)) == 1
     vector = full if peel else _vector(layout, False)
     per_thread = max(vector, 4)
-    if layout.length <= (4096 if work.sweeps == 1 else 16384):
+    if layout.length <= (16384 if work.sweeps > 1 else 4096 if work.is_heavy else 2048):
         block = _power_of_two(layout.length, 1024)
         warps = min(32, max(1, block // (128 * per_thread)))
         # Padding costs instructions, which only narrow types are short of.
@@ -130,15 +135,15 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
         warps = 32 if alone else 16
     else:
         warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
-    unroll = 8 if work.is_heavy and work.sweeps == 1 else 4
+    unroll = 8 if work.is_heavy and work.sweeps == 1 and vector > 4 else 4
     tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)
-    return _split(tile, layout, work, 32 // warps * processors)
+    return _split(tile, layout, work, (64 if work.is_light else 32) // warps * processors)
 
 
 def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     vector = _vector(layout, True)
     # Each of a thread's rows has accumulators of its own, and registers limit the loads in flight.
-    per_thread = min(vector, 4)
+    per_thread = vector if work.is_light else min(vector, 4)
     if work.lane_by_lane:
         tile = Tile(_rows(layout, 128), 1, 8, 1, vector, across_rows=True, looped=True)
         return _split(tile, layout, work, 32 * processors)
@@ -146,14 +151,14 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         if layout.item_bytes < 4:
             return Tile(256, 1, 4, 4, vector, across_rows=True, looped=True), 1
         return Tile(_rows(layout, 64), 4, 4 if layout.length <= 16 else 8, 4, vector, True), 1
-    if layout.length <= 256 and layout.rows >= 512 * processors * per_thread:
+    if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
         return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
     rows = _rows(layout, 64 if vector > 1 else 32)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows
     tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
-    # Where few rows are split many ways, folding a heavy state across warps is much of the time.
-    resident = 16 if work.is_heavy and warps == 16 and vector > 1 else 32 if vector > 1 else 64
+    # As many warps as a multiprocessor holds at once, which the state's registers limit.
+    resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
     return _split(tile, layout, work, resident // warps * processors)
 
 

@@ -91,8 +91,8 @@ class _Job:
         except adjoint.NoGradient:
             # Results are replicated, so each rank can follow its own state back to its shard.
             again = lambda *inputs: self.forward(*inputs, in_torch=True)  # noqa: E731
-            own, *_ = gradients.through_torch(again, tensors, needed[: len(tensors)], grads)
-            return torch.zeros_like(tensors[0]) if own is None else own
+            mine, *_ = gradients.through_torch(again, tensors, needed[: len(tensors)], grads)
+            return torch.zeros_like(tensors[0]) if mine is None else mine
         return self._run(space, [*tensors, *grads], [(found, tensors[0].dtype)], True, False)[0]
 
     def _describe(
@@ -206,7 +206,7 @@ def reduce(
     # Every rank must build the same folds, whatever its shard's strides.
     if 0 in local.stride():
         local = local.clone(memory_format=torch.contiguous_format)
-    results = _Differentiated.apply(job, local, *others)
+    results = _Differentiated.apply(job, local, *others)  # type: ignore[no-untyped-call]
     sizes, placements = list(x.shape), list(x.placements)
     if not elementwise:
         sizes, placements = result_sizes(x.shape, dims, keepdim), _of_rows(x, dims, keepdim)

@@ -53,6 +53,7 @@ _CALLS = {
     "min": "tl.minimum",
     "fast_exp": "tl.exp",
     "div": "libdevice.div_rn",
+    "rounded_mul": "libdevice.mul_rn",
     "sqrt": "libdevice.sqrt_rn",
     "root": "libdevice.sqrt_rn",  # Differs in its gradient, which is 0 at 0, as a norm's is.
 }

@@ -88,7 +88,7 @@ class Trace:
             if buffer is None or any(each.dtype is not args[0].dtype for each in outputs):
                 raise
             # Any view of an input can be read through its strides.
-            lazies = [source(buffer, _spec(each), each.storage_offset()) for each in outputs]
+            lazies = [source(buffer, _spec(each), int(each.storage_offset())) for each in outputs]
         self._register(operator, args, outputs, lazies, buffer if name != "detach" else None)
         return returned
 

@@ -35,7 +35,7 @@ def is_exporting() -> bool:
 
 def escapes_likeness_test() -> bool:
     """Whether something intercepts operations that a likeness test cannot see."""
-    return _dispatch_modes() or forward_ad._current_level >= 0  # type: ignore[no-any-return]
+    return _dispatch_modes() or forward_ad._current_level >= 0
 
 
 def likeness_test(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:

@@ -15,7 +15,7 @@ from truefold.compat.torch_internals.state import Shortcut, State
 
 _C: Any = torch._C
 _cuda: Any = torch.cuda
-_started = torch.cuda.is_initialized
+_started = _cuda.is_initialized
 
 _WRITERS = (
     "set_device",

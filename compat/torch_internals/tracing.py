@@ -72,7 +72,7 @@ class Recorder(TorchDispatchMode):
     def __init__(
         self, device: torch.device, accepts: Callable[[Any], bool], record: Callable[..., Any]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._accepts, self._record = device, accepts, record
 
     @classmethod

@@ -231,3 +231,9 @@ def test_the_cpu_route_is_the_function_itself(monkeypatch):
     assert_equal(fused(*args), layer_norm(*args))
     with pytest.raises(TypeError, match="takes tensors and scalars, got a dict"):
         fused({}, 1, 2)
+
+
+def test_a_scaled_softmax_survives_large_logits(kernel_device):
+    x = torch.tensor([[3e12, 1e12, -7e11], [-1e30, -1e30, -1e30]], device=kernel_device)
+    found = on_kernel(reductions.fuse(lambda x: (x * 0.3).softmax(-1)), x)
+    torch.testing.assert_close(found, (x * 0.3).softmax(-1))

@@ -12,7 +12,7 @@ from tests.reductions.checks import on_kernel
 from truefold import compat, reductions
 from truefold.compat import compiler, routes
 from truefold.reductions import (
-    definition,
+    defining,
     executor,
     fusion,
     inspection,
@@ -123,7 +123,7 @@ def test_the_rule_reaches_each_schedule(regime):
 
 
 @pytest.mark.parametrize(
-    "module", [reductions, operations, inspection, fusion, definition, laws, losses, takeover]
+    "module", [reductions, operations, inspection, fusion, defining, laws, losses, takeover]
 )
 def test_doctests(module):
     names = {"torch": torch, "reductions": reductions, "compat": compat}

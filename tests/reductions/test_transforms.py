@@ -98,7 +98,7 @@ def test_opcheck(kernel_device, loaded):
     checks = [
         (operators.reduce, (x.t(), "var_mean", [0], True, None, 1)),
         (operators.cross_entropy, (x, target, None, -100, "mean", 0.1, x.dtype)),
-        (operators.defined, (x, top2._handle, [1], False)),
+        (operators.defined, (x, top2._definition.handle, [1], False)),
         (operators.reduce, (x, "max", [1], False, None, None)),
         (operators.reduce, (x.t(), "log_softmax", [1], False, None, None)),
     ]

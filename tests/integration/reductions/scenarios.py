@@ -1,5 +1,6 @@
 """What each rank does in test_sharded.py. Every result is compared with one process's."""
 
+import functools
 import math
 import os
 
@@ -81,7 +82,7 @@ def _operations(mesh, placements, width):
         ours, theirs = (lambda x, m=m, o=options: m.argmax(x, **o) for m in (reductions, torch))
         compare(ours, theirs, tied.clone(), mesh, placements)
     for reduction in (top2, welford, last_positive):
-        plain = lambda x, r=reduction: r.in_torch(x, (1,), False)  # noqa: E731
+        plain = functools.partial(reduction._definition.in_torch, dims=(1,), keepdim=False)
         compare(
             lambda x, r=reduction: r(x, 1), plain, torch.randn(3, width).double(), mesh, placements
         )
