@@ -26,7 +26,7 @@ RUNS: dict[str, dict[str, Any]] = {
 _COLOURS = ("black", "#d55e00", "#0072b2", "#009e73", "#cc79a7")
 _POINTS = 40
 
-_STEPS = flags.DEFINE_integer("steps", 1200, "Optimizer steps of each run.", lower_bound=_POINTS)
+_STEPS = flags.DEFINE_integer("steps", 1000, "Optimizer steps of each run.", lower_bound=_POINTS)
 _LR = flags.DEFINE_float("lr", 3e-4, "The peak rate. The smaller it is, the more rounding matters.")
 _FIGURE = flags.DEFINE_string("figure", "docs/figures/optim-loss.svg", "Where to write the plot.")
 

@@ -164,7 +164,8 @@ class Plan:
     def _assign(self, members: list[Member]) -> None:
         """Sorts the members into launches and calls of torch's operations."""
         groups = len(self._structure.rules)
-        chosen = {device: routes.choose(device) for device in {m.device for m in members}}
+        devices = {member.device for member in members if member.obstacle is None}
+        chosen = {device: routes.choose(device) for device in devices}
         self._live = {d: LiveTable(d) for d, route in chosen.items() if route.name != "aten"}
         batches: dict[Hashable, list[Member]] = defaultdict(list)
         turns: Counter[int] = Counter()

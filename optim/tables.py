@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from truefold.compat.torch_internals import optimizer as internals
 from truefold.optim import capture, layout
 from truefold.optim.operands import Entry, Slots
 from truefold.optim.options import SCALARS, Hyperparameters
@@ -157,6 +158,9 @@ class LiveTable:
         """A one-element tensor as the kernels' `scalar` takes it, valid until the next refresh."""
         if value is None:
             return 0
+        if not internals.is_ordinary(value):
+            # A wrapper has no address, and only it knows what its value is.
+            value = torch.tensor(value.item(), dtype=torch.float64, device="cpu")
         if value.device != self._device or value.dtype not in (torch.float32, torch.float64):
             value = capture.moved(value, self._device, torch.float64)
         self._held.append(value)

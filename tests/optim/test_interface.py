@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+from tests.harness.depth import DEEP
 from tests.harness.process import run_python
 from tests.optim.reference import (
     assert_same_bits,
@@ -53,6 +54,7 @@ def test_docstring_examples(cpu, module):
     assert bool(results.attempted) == (">>>" in inspect.getsource(loaded))
 
 
+@pytest.mark.skipif(not DEEP, reason="one leg is enough")
 def test_importing_loads_no_compiler():
     code = """
         import sys, torch
@@ -370,6 +372,33 @@ def test_meta_tensors_take_torchs_operations():
     optimizer.step()
     assert optim.explain(optimizer)[0].route == "aten"
     assert optimizer.grad_norm.is_meta
+
+
+@recent_torch
+def test_fake_tensors_send_nothing_to_the_device(kernel):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        param = torch.ones(3, device=kernel.device)
+        param.grad = torch.ones_like(param)
+        optimizer = optim.AdamW([param], max_grad_norm=1.0)
+        optimizer.step()
+    assert optim.explain(optimizer)[0].route == "aten"
+
+
+@recent_torch
+def test_a_wrapper_subclass_beside_a_kernels_parameter(kernel):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    plain, first, second = torch.zeros(3, 8, device=kernel.device).unbind()
+    params = [plain, TwoTensor(first, second)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer = optim.Adam(params, max_grad_norm=2.0)
+    optimizer.step()
+    assert [part.route for part in optim.explain(optimizer)] == [kernel.name, "aten"]
+    assert optimizer.state[plain]["exp_avg"].tolist() == pytest.approx([0.05] * 8)
+    torch.testing.assert_close(first, plain)
 
 
 def test_no_temporary_of_a_parameters_size_on_the_cpu(cpu):
