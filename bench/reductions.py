@@ -135,11 +135,12 @@ def summary(rows: Sequence[Row]) -> str:
         lines.insert(
             3, line("speed over Inductor", rows, lambda r: (r.inductor or 0) / r.ours, min)
         )
+    extra = max(row.extra_share for row in large)
     behind = sum(row.ours > 1.05 * row.best_peer for row in rows)
     return (
         table.markdown(["", "geometric mean", "worst", "at"], lines)
-        + f"\n\n{behind} of {len(rows)} rows are more than 5% behind the better peer. Memory beyond "
-        f"the outputs is at most {max(row.extra_share for row in large):.2%} of an input from 64 MB."
+        + f"\n\n{behind} of {len(rows)} rows are more than 5% behind the better peer. "
+        f"Memory beyond the outputs is at most {extra:.2%} of an input from 64 MB."
     )
 
 

@@ -18,6 +18,7 @@ from absl import app, flags
 from bench import reduction_suite, timing
 from bench.reduction_suite import Case
 from truefold.compat import compiler, launcher
+from truefold.compat.kernel import KernelSource
 from truefold.reductions import inspection, schedule
 from truefold.reductions.layout import Layout
 from truefold.reductions.schedule import Choice, Workload
@@ -86,7 +87,7 @@ def fixed(choice: Choice) -> contextlib.AbstractContextManager[None]:
 
 
 def tune(plans: dict[Case, list[Choice]], path: str | None) -> None:
-    sources = set()
+    sources: set[KernelSource] = set()
     for case, choices in plans.items():
         for choice in choices:
             with fixed(choice):

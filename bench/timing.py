@@ -49,12 +49,13 @@ def gpu_microseconds(call: Callable[[], object], runs: int = 15) -> float:
         call()
         end.record()
     torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+    return 1e3 * float(statistics.median(start.elapsed_time(end) for start, end in events))
 
 
 def wall_microseconds(call: Callable[[], object], calls: int = 100, runs: int = 7) -> float:
     """The median wall time of a call, among `calls` made back to back, host work included."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    wait: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     call()
     times = []
     for _ in range(runs):

@@ -148,7 +148,7 @@ class Addresser:
             self._row_pointers[access] = text
 
     def peel(self) -> tuple[Node, Node]:
-        """How many elements precede the row's first aligned one, and the aligned middle's length."""
+        """How many elements precede the row's first aligned one, and the middle's length."""
         writer, width = self.writer, self.tile.vector
         peeled = {i: each.dtype for i, each in enumerate(self.blueprint.operands) if each.peeled}
         self.prepare(peeled)

@@ -135,7 +135,7 @@ def _loss_gradient(
 def _lookup(handle: str) -> definition.Definition:
     if handle not in definition.by_handle:
         raise RuntimeError(
-            "this graph calls a reduction made by `define` that is gone, or was made in another process"
+            "this graph calls a reduction from `define` that is gone, or is another process's"
         )
     return definition.by_handle[handle]
 
@@ -183,6 +183,7 @@ def _register(
         operator.register_autograd(backward, setup_context=setup)
 
 
+_REDUCE = "str name, int[]? dims, bool keepdim, ScalarType? dtype, Scalar? parameter"
 _LOSS = "Tensor x, Tensor target, Tensor? weight"
 _SETTINGS = "int ignore_index, str reduction, float smoothing, ScalarType dtype"
 _DEFINED = "str handle, int[] dims, bool keepdim"
@@ -190,7 +191,7 @@ _DEFINED = "str handle, int[] dims, bool keepdim"
 if AVAILABLE:
     _register(
         "reduce",
-        "(Tensor x, str name, int[]? dims, bool keepdim, ScalarType? dtype, Scalar? parameter) -> Tensor[]",
+        f"(Tensor x, {_REDUCE}) -> Tensor[]",
         *(_reduce, _reduce_fake, _reduce_setup, _reduce_backward),
     )
     _register(

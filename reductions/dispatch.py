@@ -48,8 +48,8 @@ def run(
             flags = features().fingerprint
             # With their types, since 1, 1.0 and True are one key, and torch accepts only one.
             key = (
-                operation, dim if type(dim) is not list else tuple(dim), type(dim), keepdim, type(keepdim),
-                dtype, parameter, x.shape, address & 15, flags,
+                operation, tuple(dim) if type(dim) is list else dim, type(dim), keepdim,
+                type(keepdim), dtype, parameter, x.shape, address & 15, flags,
             )  # fmt: skip
             shortcuts = plans.get(key, ())
         except (TypeError, RuntimeError):

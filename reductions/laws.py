@@ -26,7 +26,7 @@ def check_laws(
     distinct indices in any order. Half the samples are drawn from a few values, so that they tie.
 
     >>> difference = reductions.define(
-    ...     "difference", identity=(0.0,), lift=lambda x, i: (x,), combine=lambda a, b: (a[0] - b[0],)
+    ...     "difference", identity=(0.0,), lift=lambda x, i: x, combine=lambda a, b: a[0] - b[0]
     ... )
     >>> check_laws(difference)  # doctest: +ELLIPSIS
     Traceback (most recent call last):

@@ -105,7 +105,7 @@ def lay_out(computation: Computation) -> Layout:
 
 
 def _is_inner(stride: int, other: int, known: Known) -> bool:
-    """Whether an axis of `stride` lies inside one of `other`. An axis that stands still is outer."""
+    """Whether an axis of `stride` lies inside one of `other`. One that stands still is outer."""
     if known(stride == 0) or known(stride == other):
         return False
     return known(other == 0) or known(stride <= other)

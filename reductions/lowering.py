@@ -1,4 +1,4 @@
-"""ATen operations on lazy tensors. `fuse`, `define` and the triton backend all come through here."""
+"""ATen operations on lazy tensors. `fuse`, `define` and the triton backend all come here."""
 
 from __future__ import annotations
 
