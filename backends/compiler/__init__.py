@@ -1,5 +1,10 @@
 """Lowers exported programs. None of this is needed where a lowered model runs."""
 
+# ruff: noqa: E402
+from truefold.compat.torch_internals import export
+
+export.require_export()  # An older torch would fail below, with an error that explains nothing.
+
 from truefold.backends.compiler.conformance import ConformanceReport, check_conformance
 from truefold.backends.compiler.flat import FlatProgram, flatten
 from truefold.backends.compiler.lowering import (

@@ -254,7 +254,6 @@ def load(
         FormatError: The file is damaged, too new, past a limit, or calls a forbidden operator.
         BackendUnavailableError: Its backend is not installed, or cannot run here.
     """
-    aten_calls.require_runtime()
     with tfold.opened(path) as file:
         header = file.header
         with reading("the manifest"):

@@ -20,6 +20,7 @@ from truefold.backends.runtime import archive, weights
 from truefold.backends.runtime.archive import Progress
 from truefold.backends.runtime.document import Document
 from truefold.backends.runtime.errors import FormatError, brief, natural, reading, text
+from truefold.compat.torch_internals import aten_calls
 
 VERSION = 1
 MAX_MANIFEST_BYTES = 4 << 20
@@ -140,6 +141,7 @@ class File:
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[File]:
     """The file at `path`. A FormatError raised in the block gets the path put before it."""
+    aten_calls.require_runtime()
     try:
         # Opening a pipe would wait for a writer.
         if not stat.S_ISREG(os.stat(path).st_mode):
