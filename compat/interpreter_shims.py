@@ -69,7 +69,8 @@ def patches() -> list[Patch]:
         return cast(source, target)
 
     def poisoned_load(pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
-        if other is None:
+        # On some versions a scalar `other` of zero arrives as None, so that is left alone.
+        if other is None and pointers.data.size > 1:
             element = pointers.get_element_ty()
             dtype = engine._get_np_dtype(element)
             # All ones but the sign: NaN as a float, and the largest signed integer.

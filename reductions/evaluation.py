@@ -121,10 +121,8 @@ def _step(value: Node, args: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.full((), value.value, dtype=value.dtype, device=device)
     if value.op in ("cast", "round"):
         return args[0].to(value.detail or value.dtype).to(value.dtype)
-    if value.op == "bitcast":
-        return args[0].detach().contiguous().view(value.dtype)
     if value.op == "across":
-        if value.detail == "add":
+        if value.detail.endswith("add"):
             return args[0].sum(-1, keepdim=True, dtype=value.dtype)
         return (torch.amax if value.detail.startswith("max") else torch.amin)(args[0], -1, True)
     function: Callable[..., Tensor] = _FUNCTIONS.get(value.op) or getattr(torch, value.op)

@@ -10,7 +10,15 @@ import torch
 
 from truefold.reductions.addressing import Addresser
 from truefold.reductions.expression import Node, apply, cast, const, group, is_nan, where
-from truefold.reductions.records import Across, Combine, Members, Reduction, State, sum_of_bits
+from truefold.reductions.records import (
+    Across,
+    Combine,
+    Members,
+    Reduction,
+    State,
+    sum_of_bits,
+    without_last_bit,
+)
 from truefold.reductions.spelling import Shape, Writer, identifier, name, shape_of
 
 T = TypeVar("T")
@@ -55,6 +63,7 @@ class Folder:
         def across(op: Across, value: Node) -> Node:
             values = iter(_members(value, len(states)))
             runs = [(lanes, _each(op, [next(values) for _ in run])) for lanes, run in blocks]
+            op = "add" if op == "steady_add" else op  # What is left has no product to fuse.
             return _each(op, [self._lanes(op, each, lanes) for lanes, each in runs])
 
         assert reduction.fold
@@ -178,6 +187,8 @@ def _members(value: Node, count: int) -> Sequence[Node]:
 
 
 def _each(op: Across, values: Sequence[Node]) -> Node:
+    if op == "steady_add":
+        return without_last_bit(_each("add", values))
     if any(value.op == "mul" for value in values):
         # In a chain each product fuses with its addition. The accumulator, the first, goes last.
         return functools.reduce(lambda a, b: apply(op, a, b), reversed(values))

@@ -23,8 +23,9 @@ from truefold.reductions.expression import (
 
 State = tuple[Node, ...]
 Combine = Callable[[State, State], State]
-# `max` and `min` may pass over a NaN; `maximum` and `minimum` keep it.
-Across = Literal["add", "max", "min", "maximum", "minimum"]
+# `max` and `min` may pass over a NaN; `maximum` and `minimum` keep it. `steady_add` gives up the
+# last bit to have one value in every thread and every use, which fused products would not.
+Across = Literal["add", "steady_add", "max", "min", "maximum", "minimum"]
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
@@ -98,6 +99,11 @@ def extreme(dtype: torch.dtype, largest: bool) -> Node:
     if dtype.is_floating_point:
         return const(torch.inf if largest else -torch.inf, dtype)
     return const(torch.iinfo(dtype).max if largest else torch.iinfo(dtype).min, dtype)
+
+
+def without_last_bit(value: Node) -> Node:
+    """Nearly `value`, by way of an integer, through which the compiler fuses nothing."""
+    return bitcast(bitcast(value, _BITS[value.dtype]) & ~1, value.dtype)
 
 
 def sum_of_bits(value: Node, chosen: Node, members: Members) -> Node:
@@ -198,10 +204,7 @@ def moments(dtype: torch.dtype) -> Reduction:
         length = members.length
         count = members.across("add", counts) if length is None else cast(length, dtype)
         share = apply("fast_div", 1, apply("max", count, 1))
-        # Clearing a bit stops the compiler from fusing this sum into the subtraction below,
-        # which would measure the offsets from another anchor than the one that is kept.
-        mean = bitcast(members.across("add", counts * share * anchors), _BITS[dtype])
-        anchor = bitcast(mean & ~1, dtype)
+        anchor = members.across("steady_add", counts * share * anchors)
         means = (anchors - anchor) + offsets
         offset = members.across("add", counts * means) * share
         gaps = means - offset

@@ -22,6 +22,8 @@ _VECTOR_BYTES = 16
 _UNROLLED = 8
 _SHORT_ROW = 512
 _MAX_SPLITS = 2048
+# One program walks a row this long in less time than a second launch takes.
+_ONE_LAUNCH = 32768
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,11 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
         # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
         rows = _rows(layout, 4) if warps == 1 and work.sweeps == 1 and not peel else 1
         return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel), 1
+    few = layout.known(layout.rows * layout.length <= 256 * processors * per_thread)
+    if few and work.sweeps == 1 and layout.length > _ONE_LAUNCH:
+        # All of it is one block for each program, and fetching the code is much of the time.
+        tile = Tile(1, 128 * per_thread, 1, 4, vector, looped=True, peel=peel)
+        return _split(tile, layout, work, 2 * processors)
     if work.sweeps > 1:
         # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
         alone = layout.length * layout.item_bytes > 128 << 10 and layout.rows >= processors
@@ -137,7 +144,10 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
         warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
     unroll = 8 if work.is_heavy and work.sweeps == 1 and vector > 4 else 4
     tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)
-    return _split(tile, layout, work, (64 if work.is_light else 32) // warps * processors)
+    if few and layout.length <= _ONE_LAUNCH:
+        return tile, 1
+    resident = 64 if work.is_light else 32
+    return _split(tile, layout, work, resident // warps * processors)
 
 
 def _column(layout: Layout, work: Workload, processors: int) -> Choice:

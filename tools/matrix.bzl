@@ -55,9 +55,20 @@ _COMPILE_TESTS = _EVERY_LEG + [
     "reductions/test_compile",
 ]
 
-_OPTIM_STEP_TESTS = [
-    "optim/test_rounding",
-    "optim/test_step",
+# What needs no kernel to run, for the legs that have no interpreter.
+_REDUCTIONS_IN_TORCH = [
+    "reductions/test_define",
+    "reductions/test_fuse",
+    "reductions/test_plans",
+    "reductions/test_torch_parity",
+    "reductions/test_transforms",
+]
+
+_REDUCTIONS_INTERPRETED = [
+    "compat/test_launch",
+    "reductions/test_cases",
+    "reductions/test_cross_entropy",
+    "reductions/test_properties",
 ]
 
 # `overlay` is installed on top of the base. `tests` are path prefixes under tests/.
@@ -65,17 +76,23 @@ LEGS = {
     "torch2_0": {
         "base": "torch2_0",
         "overlay": [],
-        "tests": _EVERY_LEG + ["compat", "frameguard", "optim", "reductions", "symshape"],
+        "tests": _COMPILE_TESTS + _REDUCTIONS_IN_TORCH + ["compat", "frameguard", "optim", "symshape"],
     },
     "torch2_11": {
         "base": "torch2_11",
         "overlay": [],
-        "tests": _EVERY_LEG + ["compat", "frameguard", "optim", "reductions"],
+        "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + [
+            "frameguard",
+            "optim/test_interface",
+            "optim/test_step",
+            "reductions/test_fuse",
+            "reductions/test_transforms",
+        ],
     },
     "no_triton": {
         "base": "torch2_13",
         "overlay": [],
-        "tests": _EVERY_LEG + ["compat", "optim/test_interface", "reductions"] + _OPTIM_STEP_TESTS,
+        "tests": _EVERY_LEG + _REDUCTIONS_IN_TORCH + ["compat", "optim/test_interface", "optim/test_step"],
     },
     "triton2_1": {
         "base": "torch2_0",
@@ -90,7 +107,7 @@ LEGS = {
     "triton3_2": {
         "base": "torch2_13",
         "overlay": ["triton==3.2.0", "numpy<2.4"],
-        "tests": _EVERY_LEG + ["compat", "reductions"] + _OPTIM_STEP_TESTS,
+        "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + ["optim/test_step", "reductions/test_define"],
     },
     "newest": {
         "base": "torch2_13",

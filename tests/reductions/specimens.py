@@ -14,13 +14,14 @@ REGIMES = {
     "unrolled": ("unrolled", (3, 1000), 0),
     "persistent": ("persistent", (300, 96), 1),
     "looped": ("looped", (1100, 20001), 1),
-    "split": ("split", (2, 1 << 18), 1),
+    "split": ("split", (2, 1 << 19), 1),
     "column": ("column", (20000, 48), 0),
 }
 MORE_REGIMES = {
     "tiny rows": ("persistent", (5000, 8), 1),
     "ragged rows": ("persistent", (50, 1001), 1),
-    "one wide row": ("persistent", (4096,), 0),
+    "one wide row": ("persistent", (2048,), 0),
+    "one small split row": ("split", (50_000,), 0),
     "short columns": ("column", (5, 21, 64, 1024), 1),
     "odd columns": ("column", (9, 70, 51), 1),
 }

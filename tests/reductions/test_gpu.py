@@ -22,6 +22,25 @@ def test_specimen(specimen):
     specimen.check()
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((2, 37), 1),
+        ((300, 101), 1),
+        ((300, 96), 1),
+        ((64, 1001), 1),
+        ((3, 70001), 1),
+        ((9999, 3), 0),
+        ((999, 64), 0),
+    ],
+)
+def test_every_thread_measures_a_variance_from_one_anchor(shape, dim):
+    x = 1e6 + torch.randn(shape, device="cuda")
+    torch.testing.assert_close(on_kernel(reductions.var, x, dim), x.double().var(dim).float())
+    constant = x.narrow(dim, 0, 1).div(3).expand(shape).contiguous()
+    assert not on_kernel(reductions.var, constant, dim).any()
+
+
 def test_more_than_2_31_elements(form):
     x = torch.zeros(2**31 + 2**20 + 5, dtype=torch.int8, device="cuda")
     x[-3] = x[-1] = 7
