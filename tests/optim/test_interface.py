@@ -390,7 +390,7 @@ def test_fake_tensors_send_nothing_to_the_device(kernel):
 def test_a_wrapper_subclass_beside_a_kernels_parameter(kernel):
     from torch.testing._internal.two_tensor import TwoTensor
 
-    plain, first, second = torch.zeros(3, 8, device=kernel.device).unbind()
+    plain, first, second = (torch.zeros(8, device=kernel.device) for _ in range(3))
     params = [plain, TwoTensor(first, second)]
     for param in params:
         param.grad = torch.ones_like(param)
