@@ -85,16 +85,18 @@ class Case:
         function, dim = getattr(module, self.operation), self.dim or 0
         return lambda x: function(x, dim)
 
-    def floor_microseconds(self) -> float:
-        """A plain kernel that reads and writes as many bytes as this call must."""
-        x = self.tensor()
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that this call must read, and write."""
+        x, dim = torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta"), self.dim or 0
         results = self.function(torch)(x)
         results = [results] if isinstance(results, torch.Tensor) else results
-        written = sum(result.numel() * result.element_size() for result in results)
-        dim = self.dim or 0
         row_bytes = self.shape[dim] * (x.element_size() if x.stride(dim) == 1 else _SECTOR_BYTES)
         passes = 2 if self.operation == "softmax" and row_bytes > _ON_CHIP_BYTES else 1
-        return _floor(self.input_bytes, passes, written)
+        return passes * self.input_bytes, sum(r.numel() * r.element_size() for r in results)
+
+    def floor_microseconds(self) -> float:
+        """A plain kernel that reads and writes as many bytes."""
+        return _floor(*self.traffic())
 
 
 def cases(
@@ -112,9 +114,9 @@ def _tensor(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
 
 
 @functools.cache
-def _floor(input_bytes: int, passes: int, written_bytes: int) -> float:
+def _floor(read_bytes: int, written_bytes: int) -> float:
     """The best of a few plain kernels, so that the floor is not an easy one."""
-    reads, writes = (-(-count // 64) * 16 for count in (passes * input_bytes, written_bytes))
+    reads, writes = (-(-count // 64) * 16 for count in (read_bytes, written_bytes))
     source = torch.randint(1, 2**30, (reads,), dtype=torch.int32, device="cuda")
     target = torch.empty(max(writes, 16), dtype=torch.int32, device="cuda")
     params = (

@@ -165,15 +165,15 @@ def full_table(rows: Sequence[Row]) -> str:
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
-    """Speed against size: the input's bytes over the time, with the floor as a line."""
+    """Speed against size: the bytes that must move over the time, with the floor as a line."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 6), layout="constrained")
     panels = figure.subplots(2, 3, sharex=True, sharey=True).flat
     for panel, operation in zip(panels, reduction_suite.OPERATIONS, strict=True):
         some = [row for row in rows if row.case.operation == operation]
-        some.sort(key=lambda row: row.case.input_bytes)
-        sizes = [row.case.input_bytes / 1e6 for row in some]
+        some.sort(key=lambda row: sum(row.case.traffic()))
+        sizes = [sum(row.case.traffic()) / 1e6 for row in some]
         for name, style in {
             "floor": "k-",
             "ours": "C0o",
@@ -187,8 +187,8 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
         panel.set_title(operation)
     panel.legend()
     figure.suptitle(title)
-    figure.supxlabel("input, MB")
-    figure.supylabel("input read, TB/s")
+    figure.supxlabel("bytes read and written, MB")
+    figure.supylabel("TB/s")
     figure.savefig(path, dpi=90)
 
 

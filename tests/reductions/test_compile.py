@@ -49,6 +49,8 @@ def test_gathers_and_dependent_and_serial_folds_compile(name):
 @needs_triton
 @pytest.mark.parametrize("regime", ["unrolled", "looped", "split", "column"])
 def test_loads_are_wide_even_from_unaligned_rows(regime):
+    if regime in ("split", "column") and not compat.features().tl_reduce:
+        pytest.skip("Triton 2.0.0 counts a stride's alignment in bytes, and finds too little")
     specimen = Specimen("sum", regime, torch.float32)
     assert ".v4." in reductions.precompile(specimen.function, specimen.meta, arch="sm_90")[0].ptx
 
