@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import platform
 import statistics
 import time
@@ -79,8 +80,10 @@ def extra_bytes(call: Callable[[], object]) -> int:
 
 def temporary_bytes(call: Callable[[], object]) -> int:
     """The peak GPU memory that `call` allocates beyond its results."""
-    torch.cuda.reset_peak_memory_stats()
-    results = call()
-    peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del results
-    return peak
+    gc.disable()  # Someone else's garbage, freed meanwhile, would count as a temporary.
+    try:
+        torch.cuda.reset_peak_memory_stats()
+        _results = call()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    finally:
+        gc.enable()

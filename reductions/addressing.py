@@ -209,6 +209,9 @@ class Addresser:
         if shape != (needed := shape | shape_of(mask)):
             zeros = self.broadcast("zero", const(0, torch.int32), needed)
             pointer += f" + {self.writer.text(zeros)}"
+        if other is None and mask is not ALWAYS and not self.blueprint.tl_reduce:
+            # On Triton 2.0.0, what a masked narrow lane holds can spill into its neighbour.
+            other = const(0, torch.int32) if ITEM_BYTES[operand.dtype] < 4 else None
         options = self.mask_text(mask)
         options += f", other={literal(other.value)}" if other else ""
         options += f', eviction_policy="{policy}"' if policy else ""

@@ -163,6 +163,10 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         return Tile(_rows(layout, 64), 4, 4 if layout.length <= 16 else 8, 4, vector, True), 1
     if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
         return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
+    if vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64):
+        # Unaligned stores leave a part of a sector at each end, so a tile's rows must be wide.
+        tile = Tile(64, 16, 8, 16, across_rows=True, looped=True)
+        return _split(tile, layout, work, processors)
     rows = _rows(layout, 64 if vector > 1 else 32)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows

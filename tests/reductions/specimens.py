@@ -21,7 +21,7 @@ MORE_REGIMES = {
     "tiny rows": ("persistent", (5000, 8), 1),
     "ragged rows": ("persistent", (50, 1001), 1),
     "one wide row": ("persistent", (2048,), 0),
-    "one small split row": ("split", (50_000,), 0),
+    "one small split row": ("split", (70_000,), 0),
     "short columns": ("column", (5, 21, 64, 1024), 1),
     "odd columns": ("column", (9, 70, 51), 1),
 }

@@ -32,7 +32,7 @@ NAMES = [
 ]
 
 
-def compare(ours, theirs, whole, mesh, placements):
+def compare(ours, theirs, whole, mesh, placements, differentiable=True):
     """`ours` of the distributed tensor against `theirs` of the whole one, gradients too."""
     whole = whole.to(mesh.device_type).requires_grad_()
     x = distribute_tensor(whole.detach(), mesh, placements).requires_grad_()
@@ -41,7 +41,7 @@ def compare(ours, theirs, whole, mesh, placements):
     found = [each.full_tensor() for each in found]
     torch.testing.assert_close(found, expected, equal_nan=True)
     pairs = [pair for pair in zip(found, expected, strict=True) if pair[1].requires_grad]
-    if pairs and not whole.isnan().any():
+    if pairs and differentiable and not whole.isnan().any():
         seeds = [torch.randn_like(other) for _, other in pairs]
         mine, others = zip(*pairs, strict=True)
         (grad,) = torch.autograd.grad(mine, x, seeds)
@@ -75,8 +75,9 @@ def _operations(mesh, placements, width):
     tied = torch.randint(-1, 3, (3, width)).double()
     for name in NAMES:
         ours, theirs = getattr(reductions, name), in_torch(name)
-        x = tied.clone() if name != "aminmax" else torch.randn(3, width).double()
-        compare(lambda x, f=ours: f(x, dim=1), lambda x, f=theirs: f(x, dim=1), x, mesh, placements)
+        calls = [functools.partial(each, dim=1) for each in (ours, theirs)]
+        # An older torch has no derivative for aminmax.
+        compare(*calls, tied.clone(), mesh, placements, differentiable=name != "aminmax")
     tied[0], tied[1, width // 2 :] = -torch.inf, torch.nan
     for options in ({}, {"dim": 1, "keepdim": True}, {"dim": 0}):
         ours, theirs = (lambda x, m=m, o=options: m.argmax(x, **o) for m in (reductions, torch))
