@@ -205,18 +205,21 @@ class Addresser:
         operand = self.blueprint.operands[access]
         assert operand.dtype is not None
         pointer, shape = self._address(access, place, plus)
-        mask = self._mask(place, reach, only_if)
+        mask, compute = self._mask(place, reach, only_if), COMPUTE_TYPES[operand.dtype]
         if shape != (needed := shape | shape_of(mask)):
             zeros = self.broadcast("zero", const(0, torch.int32), needed)
             pointer += f" + {self.writer.text(zeros)}"
         if other is None and mask is not ALWAYS and not self.blueprint.tl_reduce:
             # On Triton 2.0.0, what a masked narrow lane holds can spill into its neighbour.
-            other = const(0, torch.int32) if ITEM_BYTES[operand.dtype] < 4 else None
+            other = const(0, compute) if ITEM_BYTES[operand.dtype] < 4 else None
         options = self.mask_text(mask)
-        options += f", other={literal(other.value)}" if other else ""
+        options += (
+            f", other={literal(other.value if other.is_float else int(other.value))}"
+            if other
+            else ""
+        )
         options += f', eviction_policy="{policy}"' if policy else ""
         text = f"tl.load({pointer}{options})"
-        compute = COMPUTE_TYPES[operand.dtype]
         if operand.dtype is torch.bool:
             text += " != 0"
         elif operand.dtype is not compute:

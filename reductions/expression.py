@@ -254,6 +254,8 @@ def _simplified(op: str, args: tuple[Node, ...]) -> Node | None:
         return const(_COMPARISONS[op](*known), torch.bool)
     elif op == "not" and known[0] is not None:
         return const(not known[0], torch.bool)
+    elif op == "mul" and args[0] is args[1] and known[0] == 0:
+        return const(0, args[0].dtype)
     elif op in _NEUTRAL:
         if known[1] == _NEUTRAL[op]:
             return args[0]

@@ -18,7 +18,17 @@ from truefold.compat.kernel import KernelSource
 from truefold.reductions.addressing import ALWAYS, Addresser, Argument, Place, Reach
 from truefold.reductions.blueprint import Blueprint
 from truefold.reductions.computation import access_of
-from truefold.reductions.expression import Node, apply, cast, const, group, rebuild, walk, where
+from truefold.reductions.expression import (
+    Node,
+    apply,
+    cast,
+    const,
+    group,
+    rebuild,
+    substitute,
+    walk,
+    where,
+)
 from truefold.reductions.folding import Folder
 from truefold.reductions.records import State
 from truefold.reductions.spelling import Shape, Writer, identifier, shape_of
@@ -292,21 +302,33 @@ class _Kernel:
         passengers = fold.detail.passengers if self._blueprint.reduced <= 1 else ()
         state = []
         for number, (arg, empty) in enumerate(zip(fold.args, fold.detail.identity, strict=True)):
-            if self._can_pad(arg, block, empty):
-                block.values[arg] = self._load(arg, block, [], empty)
-                self._padding[block.values[arg]] = empty
+            as_it_is = number in passengers or self._pad(arg, block, empty)
             value = self._bind(arg, block)
-            as_it_is = number in passengers or self._padding.get(value) is empty
             state.append(value if as_it_is else where(block.valid, value, empty))
         return tuple(state)
 
-    def _can_pad(self, value: Node, block: Place, padding: Node) -> bool:
-        """Whether `value` is a load, yet to be made, that can fill its own padding for free."""
-        plain = value.op == "load" and not value.args and value not in block.values
-        if not plain or block.valid is ALWAYS or self._home(value, block) is not block:
+    def _pad(self, value: Node, block: Place, identity: Node) -> bool:
+        """Has the loads under `value` fill the padding, if that makes it the identity there.
+
+        A load does so for free, where a select would cost an instruction for each element.
+        """
+        if block.valid is ALWAYS:
             return False
-        exact = padding.value in (0, 1) or (value.is_float and math.isinf(padding.value))
-        return value.detail[1] is not torch.bool and (exact or value.detail[1] is torch.int32)
+        nodes = walk([value], lambda each: each.op not in ("field", "load"))
+        loads = [each for each in nodes if each.op == "load" and self._home(each, block) is block]
+        fills = {load: identity if load is value else const(0, load.dtype) for load in loads}
+        if not fills or substitute([value], fills)[0] is not identity:
+            return False
+        for load, fill in fills.items():
+            made = load in block.values and self._padding.get(block.values[load]) is not fill
+            fits = fill.value in (0, 1) or math.isinf(fill.value) or load.detail[1] is torch.int32
+            if load.args or made or not fits:
+                return False
+        for load, fill in fills.items():
+            if load not in block.values:
+                block.values[load] = self._load(load, block, [], fill)
+                self._padding[block.values[load]] = fill
+        return True
 
     def _load(
         self, value: Node, place: Place, args: Sequence[Node], other: Node | None = None

@@ -178,7 +178,7 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
 
 def _outer_product(layout: Layout, work: Workload, processors: int) -> Choice:
     """A thread keeps its rows, and meets many columns with each value that a serial fold loads."""
-    unroll = min(16, _power_of_two(layout.length, 2)) if layout.reduced else 1
+    unroll = min(32, _power_of_two(layout.length, 2)) if layout.reduced else 1
     tile = Tile(_rows(layout, 128), 1, unroll, 2, looped=bool(layout.reduced))
     return _split(tile, layout, work, 16 * processors)
 
