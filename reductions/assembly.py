@@ -57,6 +57,10 @@ def assemble(
                 return _fill(title, wider, inputs, outputs, specs, known)
         except NotFusable as error:
             refusal = refusal or error
+        except RecursionError:
+            raise NotFusable(
+                f"cannot fuse {title}: too many operations follow each other"
+            ) from None
     raise refusal or NotFusable(
         f"cannot fuse {sites[-1].name}: its result is broadcast to another shape than its input's"
     )

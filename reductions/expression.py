@@ -198,9 +198,13 @@ def settled(x: Node) -> Node:
     Otherwise `a * b - peak` becomes one fused instruction, whose `a * b` is not quite the one of
     which `peak` is the largest. For large values the difference overflows `exp`.
     """
-    if x.is_float and x.op in ("add", "sub"):
-        return rebuild(x.op, map(settled, x.args), x.dtype)
-    return rebuild("rounded_mul", x.args, x.dtype) if x.is_float and x.op == "mul" else x
+    terms = walk([x], lambda each: each.is_float and each.op in ("add", "sub"))
+    products = [each for each in terms if each.is_float and each.op == "mul"]
+    done = {each: node("rounded_mul", each.args, each.dtype) for each in products}
+    for each in terms:
+        if each.is_float and each.op in ("add", "sub"):
+            done[each] = node(each.op, (done.get(arg, arg) for arg in each.args), each.dtype)
+    return done.get(x, x)
 
 
 def rebuild(op: str, args: Iterable[Node], dtype: torch.dtype, detail: Hashable = None) -> Node:

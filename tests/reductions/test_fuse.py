@@ -1,6 +1,7 @@
 """`fuse`, against the same function run by torch."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -237,3 +238,15 @@ def test_a_scaled_softmax_survives_large_logits(kernel_device):
     x = torch.tensor([[3e12, 1e12, -7e11], [-1e30, -1e30, -1e30]], device=kernel_device)
     found = on_kernel(reductions.fuse(lambda x: (x * 0.3).softmax(-1)), x)
     torch.testing.assert_close(found, (x * 0.3).softmax(-1))
+
+
+def test_a_long_chain_is_fused_quickly_or_refused(kernel_device):
+    def doubled(x, times):
+        for _ in range(times):
+            x = x + x
+        return x.amax(-1)
+
+    x, fused = torch.ones(2, 3, device=kernel_device), reductions.fuse(doubled)
+    assert on_kernel(fused, x, 100).tolist() == [2.0**100] * 2
+    with pytest.raises(reductions.NotFusable, match="too many operations"):
+        fused(x, sys.getrecursionlimit())
