@@ -115,6 +115,7 @@ def _calls(folder: Path) -> None:
             )
     header = ["model", "input", "contender", "ms", "times eager", "peak MB", "error / eager's"]
     print(table.markdown(header, rows), end="\n\n", flush=True)
+    print("AOTInductor keeps its weights outside torch's allocator, so its peak lacks them.\n")
 
 
 def _caches(folder: Path, model: str) -> dict[str, str]:
