@@ -55,7 +55,7 @@ def gpu_microseconds(call: Callable[[], object], runs: int = 15) -> float:
 
 def wall_microseconds(call: Callable[[], object], calls: int = 100, runs: int = 7) -> float:
     """The median wall time of a call, among `calls` made back to back, host work included."""
-    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    on_gpu = torch.cuda.is_initialized()
     wait: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     call()
     times = []

@@ -72,7 +72,7 @@ is_compiling: Callable[[], bool] = (
 def untraced(function: _Step) -> _Step:
     """`function`, which torch.compile calls as it is, between two graphs."""
     if torch_at_least("2.1"):
-        return cast(_Step, torch._disable_dynamo(function))
+        return cast(_Step, torch._disable_dynamo(function))  # type: ignore[attr-defined]
     return cast(_Step, lambda *args: torch._dynamo.disable(function)(*args))
 
 
@@ -124,7 +124,7 @@ def holders(tensor: Tensor) -> tuple[int, ...] | None:
         return None
     storage = tensor.untyped_storage()
     in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
 
 
 def current_stream(gpu: int) -> int:
