@@ -177,5 +177,11 @@ def _place(items: list[Any], item: object) -> int:
     return len(texts)
 
 
+def by_row(strides: Sequence[int], dims: Sequence[int]) -> list[int]:
+    """The walk over a tensor that lacks the reduced `dims`."""
+    supply = iter(strides)
+    return [0 if axis in dims else next(supply) for axis in range(len(strides) + len(dims))]
+
+
 def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from truefold.reductions import formulas
-from truefold.reductions.computation import Computation, TensorSpec
+from truefold.reductions.computation import Computation, TensorSpec, by_row
 from truefold.reductions.expression import Node, apply, cast, const, is_finite, where
 from truefold.reductions.formulas import Row
 
@@ -23,6 +23,11 @@ class Settings:
     dtype: torch.dtype
 
 
+def class_dim(rank: int) -> int:
+    """The dim of the classes: the second, or the only one."""
+    return min(1, rank - 1)
+
+
 class _Terms:
     """What both passes know of an element: its logit, its class's weight, and its row's target."""
 
@@ -30,7 +35,7 @@ class _Terms:
         self, title: str, specs: Sequence[TensorSpec], weighted: bool, settings: Settings
     ) -> None:
         logits = specs[0]
-        self.axis = axis = min(1, len(logits.sizes) - 1)
+        self.axis = axis = class_dim(len(logits.sizes))
         self.space = space = Computation(title, logits.sizes, (axis,), specs)
         self.row, self.x = Row(space, (axis,)), space.load(0, logits.strides)
         self.dtype, self.target = self.x.dtype, self.per_row(1)
@@ -51,15 +56,14 @@ class _Terms:
 
     def per_row(self, buffer: int) -> Node:
         """An input with one element for each row, or one in all."""
-        strides = list(self.space.inputs[buffer].strides or [0] * (len(self.space.sizes) - 1))
-        strides.insert(self.axis, 0)
-        return self.space.load(buffer, strides)
+        strides = self.space.inputs[buffer].strides or [0] * (len(self.space.sizes) - 1)
+        return self.space.load(buffer, by_row(strides, (self.axis,)))
 
     def at_target(self, buffer: int, strides: Sequence[int]) -> Node:
         """An input's element at the target's class; NaN if there is no such class."""
         step = self.space.number(strides[self.axis], torch.int64)
-        by_row = [0 if dim == self.axis else stride for dim, stride in enumerate(strides)]
-        found = self.space.load(buffer, by_row, only_if=self.known, plus=self.target * step)
+        row_start = [0 if dim == self.axis else stride for dim, stride in enumerate(strides)]
+        found = self.space.load(buffer, row_start, only_if=self.known, plus=self.target * step)
         return where(self.known, cast(found, self.dtype), torch.nan)
 
 

@@ -18,7 +18,12 @@ from truefold.reductions.computation import TensorSpec
 from truefold.reductions.executor import Runner
 from truefold.reductions.expression import COMPUTE_TYPES
 from truefold.reductions.fusion import fuse
-from truefold.reductions.loss_kernels import Settings, describe_backward, describe_forward
+from truefold.reductions.loss_kernels import (
+    Settings,
+    class_dim,
+    describe_backward,
+    describe_forward,
+)
 
 
 def cross_entropy(
@@ -125,7 +130,7 @@ def forward_in_torch(
 ) -> list[Tensor]:
     """What `forward` gives, for a compiled graph that finds no kernel when it runs."""
     wide = x.to(COMPUTE_TYPES[x.dtype])
-    log_sum = wide.logsumexp(min(1, x.dim() - 1)).contiguous()
+    log_sum = wide.logsumexp(class_dim(x.dim())).contiguous()
     found = [in_torch(x, target, weight, settings).contiguous(), torch.zeros_like(log_sum), log_sum]
     if settings.reduction == "mean":
         counted = target[target != settings.ignore_index]
@@ -175,7 +180,7 @@ def _settings(
 
 
 def _classes(sizes: Sequence[int]) -> int:
-    return sizes[min(1, len(sizes) - 1)]
+    return sizes[class_dim(len(sizes))]
 
 
 def _runners(describe: Any, tensors: Sequence[Tensor], settings: Settings) -> list[Runner]:
@@ -208,7 +213,7 @@ class _CrossEntropy(torch.autograd.Function):
 def _against_probabilities(
     x: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, dtype: torch.dtype
 ) -> Tensor:
-    axis = min(1, x.dim() - 1)
+    axis = class_dim(x.dim())
     if smoothing:
         target = target * (1 - smoothing) + smoothing / x.shape[axis]
     if weight is not None:

@@ -30,11 +30,11 @@ from truefold.reductions import (
 )
 from truefold.reductions.admission import NoKernel
 from truefold.reductions.catalog import Call, Operation, result_sizes
-from truefold.reductions.computation import Computation, TensorSpec, contiguous_strides
+from truefold.reductions.computation import Computation, TensorSpec, by_row, contiguous_strides
 from truefold.reductions.evaluation import Tensors
 from truefold.reductions.expression import Node, apply, cast, const, convert, substitute, where
 from truefold.reductions.formulas import Row
-from truefold.reductions.loss_kernels import Settings
+from truefold.reductions.loss_kernels import Settings, class_dim
 from truefold.reductions.records import fields_of
 
 # From the row and the element, to each result and its type. Further inputs are in the computation.
@@ -141,12 +141,6 @@ class _Job:
         return tuple(field.contiguous() for field in state)
 
 
-def by_row(strides: Sequence[int], dims: Sequence[int]) -> list[int]:
-    """The walk over a tensor that lacks the reduced `dims`."""
-    supply = iter(strides)
-    return [0 if axis in dims else next(supply) for axis in range(len(strides) + len(dims))]
-
-
 def _gathered(field: Tensor, group: Any) -> Tensor:
     """Every rank's `field` along a new last dim, with this rank's own left differentiable."""
     parts = [field.new_empty(field.shape) for _ in range(dist.get_world_size(group))]
@@ -226,7 +220,7 @@ def built_in(operation: Operation, x: DTensor, call: Call) -> Any:
 
 def cross_entropy(x: DTensor, target: Tensor, weight: Tensor | None, how: Settings) -> Tensor:
     """The target's logit is found by a fold too, since only one rank has it."""
-    x, axis = _plainly_placed(x), min(1, x.dim() - 1)
+    x, axis = _plainly_placed(x), class_dim(x.dim())
     if not isinstance(target, DTensor):
         target = DTensor.from_local(target, x.device_mesh, [Replicate()] * x.device_mesh.ndim)
     others = [target.redistribute(x.device_mesh, _of_rows(x, (axis,), False)).to_local()]
