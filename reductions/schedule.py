@@ -1,8 +1,8 @@
 """The rule that picks a schedule and a tile from the sizes. There is no autotuning.
 
-Every number here was measured with `bench/reductions_tune.py`. The rule also keeps the classes
-of kernel few: sizes are arguments, and only the power of two above a row's length and its
-alignment choose among kernels.
+The tiles come from `bench/reductions_tune.py` on an H100, and the thresholds between them are
+estimates from its shapes. The rule also keeps the classes of kernel few: sizes are arguments, and
+choose a kernel only by their rough magnitude and their alignment.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _VECTOR_BYTES = 16
 _UNROLLED = 8
 _SHORT_ROW = 512
 _MAX_SPLITS = 2048
-# One program walks a row this long in less time than a second launch takes.
+# About the row that one program walks in the time that a second launch takes.
 _ONE_LAUNCH = 32768
 
 
@@ -133,7 +133,7 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
         return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel), 1
     few = layout.known(layout.rows * layout.length <= 256 * processors * per_thread)
     if few and work.sweeps == 1 and layout.length > _ONE_LAUNCH:
-        # All of it is one block for each program, and fetching the code is much of the time.
+        # All of it is one block for each program, so unrolling would only lengthen the code.
         tile = Tile(1, 128 * per_thread, 1, 4, vector, looped=True, peel=peel)
         return _split(tile, layout, work, 2 * processors)
     if work.sweeps > 1:
