@@ -48,6 +48,13 @@ def call(function: str, *args: object) -> None:
     check(getattr(library(), function)(*args), function)
 
 
+def version() -> int:
+    """The newest CUDA that the driver supports: 12030 for 12.3."""
+    found = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(found))
+    return found.value
+
+
 @functools.cache
 def _primary_context(device: int) -> ctypes.c_void_p:
     # The context that torch uses. It is retained for the life of the process, as torch's is.

@@ -58,12 +58,17 @@ class KernelSource:
             the installed Triton keeps them. Constants are written into the text.
         params: The function's parameters, in order.
         num_warps: Warps in each program.
+        leads: The next launch is of a kernel that `follows`.
+        follows: It may be launched while the kernel before it runs, and waits on the GPU for
+            that to end, which hides the launch. Before sm_90 or Triton 3.4, both are ignored.
     """
 
     name: str
     text: str
     params: tuple[Param, ...]
     num_warps: int = 4
+    leads: bool = False
+    follows: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,11 @@ class Binary:
 
     def __repr__(self) -> str:
         return f"<Binary {self.entry} for {self.arch}, {len(self.cubin)} bytes>"
+
+    @property
+    def follows(self) -> bool:
+        """Whether it waits by itself for the kernel before it."""
+        return "griddepcontrol.wait" in self.ptx
 
     def metadata(self) -> dict[str, Any]:
         """Everything but `cubin` and `ptx`, as JSON values."""

@@ -16,11 +16,15 @@ import torch
 from truefold.compat import driver
 from truefold.compat.kernel import Binary, Grid, capability
 
-# CUlaunchConfig: the grid, the block and shared memory; then the stream, and no attributes.
+# CUlaunchConfig: the grid, the block and shared memory; then the stream and the attributes.
 # The kernel's arguments follow it in the same buffer.
 _SHAPE = "7I4x"
-_STREAM = "Q16x"
+_STREAM = "QQI4x"
 _STREAM_OFFSET = struct.calcsize(_SHAPE)
+
+# A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_START_EARLY = (ctypes.c_uint64 * 9)(6, 1)
+_EARLY_STARTS_IN_GRAPHS = 12030  # An older driver could not capture such a launch.
 
 # A buffer, and the address of each argument in it.
 _Frame = tuple["ctypes.Array[ctypes.c_uint64]", "ctypes.Array[ctypes.c_void_p]"]
@@ -58,6 +62,8 @@ class CudaKernel:
         self._codes = [param.struct_code for param in binary.params]
         self._pack = struct.Struct(_SHAPE + _STREAM + "".join(self._codes)).pack_into
         self._block = (binary.threads, 1, 1, binary.shared_bytes)
+        early = binary.follows and driver.version() >= _EARLY_STARTS_IN_GRAPHS
+        self._attributes = (ctypes.addressof(_START_EARLY), 1) if early else (0, 0)
         # A launch borrows a frame, so that no other thread can write it meanwhile.
         self._frames: list[_Frame] = []
 
@@ -67,7 +73,8 @@ class CudaKernel:
             frame = self._frames.pop()
         except IndexError:
             frame = self._new_frame()
-        self._pack(frame[0], 0, *grid, *self._block, self._stream(self.device), *args)
+        stream = self._stream(self.device)
+        self._pack(frame[0], 0, *grid, *self._block, stream, *self._attributes, *args)
         if 0 not in grid:
             self._submit(frame)
         self._frames.append(frame)
@@ -79,7 +86,7 @@ class CudaKernel:
         free = len(self._codes) - len(last_args)
         pack = struct.Struct(_STREAM + "".join(self._codes[:free])).pack_into
         launch, function, stream, device = self._launch, self._function, self._stream, self.device
-        other_devices = self._other_devices
+        other_devices, (attributes, count) = self._other_devices, self._attributes
         frames: list[Any] = []
 
         def bound(*args: float) -> None:
@@ -87,9 +94,9 @@ class CudaKernel:
                 frame = frames.pop()
             except IndexError:
                 frame = self._new_frame()
-                self._pack(frame[0], 0, *grid, *self._block, 0, *args, *last_args)
+                self._pack(frame[0], 0, *grid, *self._block, 0, 0, 0, *args, *last_args)
             buffer, addresses = frame
-            pack(buffer, _STREAM_OFFSET, stream(device), *args)
+            pack(buffer, _STREAM_OFFSET, stream(device), attributes, count, *args)
             if other_devices:
                 self._submit(frame)
             elif status := launch(buffer, function, addresses, None):

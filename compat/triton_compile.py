@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import inspect
 import os
@@ -35,20 +36,33 @@ def build(source: KernelSource, capability: int, version: str) -> Built:
     scratch = os.environ["TRITON_CACHE_DIR"]
     folder = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
     try:
-        return drive(_define(source, folder), source, capability)
+        return drive(_define(source, _chained(source, capability), folder), source, capability)
     finally:
         os.environ["TRITON_CACHE_DIR"] = scratch
         shutil.rmtree(folder)
 
 
-def _define(source: KernelSource, folder: str) -> Any:
+def _chained(source: KernelSource, capability: int) -> str:
+    """The text, with the instructions of a programmatic dependent launch where they exist."""
+    calls = ["gdc_wait"] * source.follows + ["gdc_launch_dependents"] * source.leads
+    cuda = getattr(getattr(tl, "extra", None), "cuda", None)
+    if not calls or capability < 90 or not hasattr(cuda, "gdc_wait"):
+        return source.text
+    module = ast.parse(source.text)
+    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
+    (kernel,) = (each for each in functions if each.name == source.name)
+    kernel.body[:0] = [ast.parse(f"tl.extra.cuda.{call}()").body[0] for call in calls]
+    return ast.unparse(module)
+
+
+def _define(source: KernelSource, text: str, folder: str) -> Any:
     # `triton.jit` reads a function's text back from its file.
     path = os.path.join(folder, "kernel.py")
     with open(path, "w", encoding="utf-8") as file:
-        file.write(source.text)
+        file.write(text)
     module = sys.modules["truefold_kernel"] = types.ModuleType("truefold_kernel")
     vars(module).update(__file__=path, triton=triton, tl=tl, libdevice=_libdevice())
-    exec(compile(source.text, path, "exec"), vars(module))
+    exec(compile(text, path, "exec"), vars(module))
     kernel = getattr(module, source.name)
     declared = [param.name for param in source.params]
     if list(kernel.arg_names) != declared:

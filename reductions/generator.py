@@ -162,8 +162,9 @@ class _Kernel:
         head = f"@triton.jit\ndef {self._name}({', '.join(param.name for param in params)}):"
         functions = [*self._folder.helpers, "\n".join([head, *body, *self._writer.lines])]
         title = f"# {self._name}{part}: {sizes}; {tile.rows} to a program.\n"
+        text = title + "\n\n\n".join(functions) + "\n"
         source = KernelSource(
-            self._name, title + "\n\n\n".join(functions) + "\n", params, tile.warps
+            self._name, text, params, tile.warps, leads=number + 1 < count, follows=number > 0
         )
         return Generated(source, tuple(arguments), tile.rows, self._per_split)
 

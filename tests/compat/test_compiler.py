@@ -52,6 +52,16 @@ def test_it_gives_a_cubin_and_portable_ptx(arch):
 
 
 @needs_triton
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_a_kernel_that_starts_early_waits_before_it_reads(arch):
+    binary = compiler.compile_kernel(dataclasses.replace(COPY, leads=True, follows=True), arch)
+    possible = arch == "sm_90" and compat.features().triton_version.release >= (3, 4)
+    order = re.findall(r"griddepcontrol\.\w+|ld\.global", binary.ptx)
+    chained = order[:2] == ["griddepcontrol.wait", "griddepcontrol.launch_dependents"]
+    assert binary.follows == chained == possible
+
+
+@needs_triton
 def test_promised_alignment_gives_vector_loads():
     unaligned = dataclasses.replace(COPY, params=tuple(Param(p.name, p.type) for p in COPY.params))
     vector, scalar = compiler.compile_kernels([COPY, unaligned], "sm_90")

@@ -115,6 +115,25 @@ def test_it_runs_on_the_current_stream():
 
 
 @pytest.mark.gpu
+def test_a_kernel_that_follows_sees_all_that_a_slow_leader_wrote():
+    body = "i = tl.arange(0, 8)\nfor _ in range(n):\n    i = tl.load(x + i).to(tl.int32)\n"
+    slow = source(body + "tl.store(y + i, i + 1)", x="*i64", y="*i64", n="i32")
+    x = torch.arange(8, device="cuda")
+    leader = routes.load(dataclasses.replace(slow, leads=True), x.device)
+    follower = routes.load(dataclasses.replace(ADD, follows=True), x.device)
+
+    def both():
+        y = torch.zeros_like(x)
+        leader.launch((1, 1, 1), x.data_ptr(), y.data_ptr(), 100_000)
+        return add(y, 1, follower)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = both()
+    graph.replay()
+    assert both().tolist() == replayed.tolist() == list(range(2, 10))
+
+
+@pytest.mark.gpu
 def test_threads_with_no_context_share_a_kernel():
     x = torch.zeros(8, dtype=torch.int64, device="cuda")
     y = torch.zeros(800, 8, dtype=torch.int64, device="cuda")
