@@ -182,7 +182,7 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
 def convert(x: Node, dtype: torch.dtype) -> Node:
     """`x.to(dtype)` as torch computes it: rounded, or wrapped, to what `dtype` can hold."""
     x = cast(x, dtype)
-    if x.dtype is dtype or (x.op == "load" and x.detail[1] is dtype):
+    if x.dtype is dtype or (x.op == "load" and x.detail[1] is dtype) or x is const(0, x.dtype):
         return x
     return rebuild("round", (x,), x.dtype, dtype)
 

@@ -168,6 +168,13 @@ def _operand(context: Context, index: Index, value: Any, dtype: torch.dtype) -> 
     return context.number(value, dtype)
 
 
+def _filler(context: Context, index: Index, value: Any, dtype: torch.dtype) -> Node:
+    """An operand that is chosen as it stands. A zero is written out, so that loads can pad."""
+    if isinstance(value, (int, float)) and repr(value) in ("0", "0.0"):
+        return const(0, COMPUTE_TYPES[dtype])
+    return _operand(context, index, value, dtype)
+
+
 def _promoted(operands: Sequence[Any]) -> torch.dtype:
     def example(value: Any) -> Any:
         if isinstance(value, Lazy):
@@ -204,7 +211,8 @@ def _pointwise(call: _Call) -> list[Lazy]:
                 return value
             if name == "alpha" and isinstance(value, int) and value == 1:
                 return const(1, COMPUTE_TYPES[dtype])
-            found = _operand(inner, index, value, torch.bool if name in entry.conditions else dtype)
+            operand = _filler if entry.conditions else _operand
+            found = operand(inner, index, value, torch.bool if name in entry.conditions else dtype)
             return (
                 convert(found, dtype) if entry.operands == "promoted" and found.is_float else found
             )
@@ -258,7 +266,7 @@ def _fill(call: _Call) -> list[Lazy]:
     def element(context: Context, index: Index) -> Node:
         if fixed is not None:
             return const(fixed, COMPUTE_TYPES[call.dtype])
-        return convert(_operand(context, index, value, call.dtype), call.dtype)
+        return convert(_filler(context, index, value, call.dtype), call.dtype)
 
     return [Lazy(call.sizes, call.dtype, element, value.sites if isinstance(value, Lazy) else ())]
 
