@@ -25,7 +25,8 @@ from truefold import optim, reductions
 
 _BATCH, _LENGTH = 8, 1024
 _LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "truefold": reductions.cross_entropy,
+    "truefold, cross_entropy_": reductions.cross_entropy_,
+    "truefold, cross_entropy": reductions.cross_entropy,
     "torch, fp32 loss": lambda logits, target: F.cross_entropy(logits.float(), target),
     "torch, bf16 loss": F.cross_entropy,
 }
@@ -53,7 +54,7 @@ class Training:
         self.tokens = torch.randint(config.vocab_size, (_BATCH, _LENGTH + 1), device="cuda")
         self.target, self.loss = self.tokens[:, 1:].flatten(), _LOSSES[who]
         self.params = [each for each in self.model.parameters() if each.requires_grad]
-        self.clips_itself = who == "truefold"
+        self.clips_itself = who.startswith("truefold")
         self.optimizer = (
             optim.AdamW(self.params, lr=1e-4, max_grad_norm=1.0)
             if self.clips_itself
@@ -88,14 +89,14 @@ def measure(who: str, lora: bool) -> list[Any]:
     torch.cuda.reset_peak_memory_stats()
     step = timing.wall_microseconds(training.step, calls=3, runs=3)
     peak = torch.cuda.max_memory_allocated()
-    logits = training.logits().detach().requires_grad_()
+    logits = training.logits()
     parts = timing.wall_microseconds(functools.partial(training.parts, logits), calls=5, runs=5)
     return ["LoRA" if lora else "full", who, step / 1e3, parts / 1e3, peak / 1e6, loss]
 
 
 def profile() -> str:
     """Where the GPU's time goes in our full step."""
-    training = Training("truefold", lora=False)
+    training = Training("truefold, cross_entropy_", lora=False)
     training.step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         training.step()
@@ -110,9 +111,12 @@ def profile() -> str:
 def main(_: list[str]) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs an NVIDIA GPU")
-    rows = [measure(who, lora) for lora in (False, True) for who in _LOSSES]
-    for ours, theirs in (rows[:2], rows[3:5]):
-        torch.testing.assert_close(ours[-1], theirs[-1], rtol=0.01, atol=0)
+    rows = []
+    for lora in (False, True):
+        found = {who: measure(who, lora) for who in _LOSSES}
+        for row in found.values():
+            torch.testing.assert_close(row[-1], found["torch, fp32 loss"][-1], rtol=0.01, atol=0)
+        rows += found.values()
     header = ["GPT-2", "", "step, ms", "loss, clipping, optimizer, ms", "peak MB", "fourth loss"]
     print(f"{timing.machine()}\n\n{table.markdown(header, rows)}\n", flush=True)
     print(profile())

@@ -14,7 +14,7 @@ from truefold.reductions.fusion import fuse
 from truefold.reductions.inspection import Explanation, explain, precompile
 from truefold.reductions.laws import check_laws
 from truefold.reductions.lazy import NotFusable
-from truefold.reductions.losses import cross_entropy
+from truefold.reductions.losses import cross_entropy, cross_entropy_
 from truefold.reductions.operations import (
     all,
     amax,
@@ -55,6 +55,7 @@ __all__ = [
     "check_laws",
     "count_nonzero",
     "cross_entropy",
+    "cross_entropy_",
     "define",
     "disable",
     "enable",

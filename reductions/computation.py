@@ -153,6 +153,11 @@ class Computation:
         spec = TensorSpec.contiguous(self.sizes, dtype)
         self.store(value, spec, spec.strides)
 
+    def store_over(self, buffer: int, value: Node) -> None:
+        """Overwrites an input, which must be read only at the point that is being written."""
+        spec = self.inputs[buffer]
+        self.stores.append((self._access(buffer, spec.strides, 0), cast(value, spec.dtype)))
+
     def _access(self, buffer: int | None, strides: Sequence[int], offset: int) -> int:
         return _place(self.accesses, Access(buffer, tuple(strides), offset))
 

@@ -82,7 +82,7 @@ def _runner(plan: Plan, inputs: int, device: torch.device) -> Runner:
 
     launch, pointers = steps[0]
     direct = tuple((buffer, 0) for buffer in range(inputs + count))
-    if len(steps) > 1 or pointers != direct or count > 2:
+    if len(steps) > 1 or pointers != direct or count not in (1, 2):
         return run
 
     # On a small tensor the loops above cost a tenth of the call, and most plans need none.

@@ -102,6 +102,20 @@ def describe_forward(specs: Sequence[TensorSpec], settings: Settings) -> list[Co
 
 
 def describe_backward(specs: Sequence[TensorSpec], settings: Settings) -> list[Computation]:
+    space, gradient = _gradient(specs, settings)
+    space.store_elements(gradient, specs[0].dtype)
+    return [space]
+
+
+def describe_backward_in_place(
+    specs: Sequence[TensorSpec], settings: Settings
+) -> list[Computation]:
+    space, gradient = _gradient(specs, settings)
+    space.store_over(0, gradient)
+    return [space]
+
+
+def _gradient(specs: Sequence[TensorSpec], settings: Settings) -> tuple[Computation, Node]:
     first = len(specs) - 3 - (settings.reduction == "mean")
     terms = _Terms("cross_entropy_backward", specs, first == 3, settings)
     grad, shift, log_sum, *divisor = (
@@ -116,5 +130,4 @@ def describe_backward(specs: Sequence[TensorSpec], settings: Settings) -> list[C
         each = where(terms.counted, scale * terms.smooth, 0)
         pull, push = pull + each * terms.weight, push + each * terms.all_weights
     probability = apply("fast_exp", (terms.x - shift) - log_sum)
-    terms.space.store_elements(probability * push - pull, specs[0].dtype)
-    return [terms.space]
+    return terms.space, probability * push - pull

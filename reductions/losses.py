@@ -22,6 +22,7 @@ from truefold.reductions.loss_kernels import (
     Settings,
     class_dim,
     describe_backward,
+    describe_backward_in_place,
     describe_forward,
 )
 
@@ -44,29 +45,67 @@ def cross_entropy(
     >>> cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]))
     tensor(1.3863)
     """
-    try:
-        if size_average is not None or reduce is not None:
-            raise NoKernel("size_average and reduce are deprecated")
-        settings = _settings(input, target, weight, ignore_index, reduction, label_smoothing)
-        if dispatch.is_dynamo_tracing():
-            from truefold.reductions import custom_ops
-
-            return custom_ops.traced_cross_entropy(input, target, weight, settings)
-        if admission.is_sharded(input) and input.numel() and not target.is_floating_point():
-            from truefold.reductions import sharded
-
-            return sharded.cross_entropy(input, target, weight, settings)  # type: ignore[arg-type]
-        if target.is_floating_point():
-            return _from_probabilities(input, target, weight, settings)
-        if torch.is_grad_enabled() and input.requires_grad and not dispatch.is_intercepted():
-            return _CrossEntropy.apply(input, target, weight, settings)  # type: ignore[no-any-return, no-untyped-call]
-        return forward(input, target, weight, settings)[0]
-    except NoKernel as refusal:
-        if not dispatch.is_dynamo_tracing():
-            admission.report(refusal)
+    if size_average is None and reduce is None:
+        return _loss(input, target, weight, ignore_index, reduction, label_smoothing, False)
+    _report(NoKernel("size_average and reduce are deprecated"))
     return F.cross_entropy(
         input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     )
+
+
+def cross_entropy_(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`cross_entropy`, whose backward pass may overwrite the logits with their gradient.
+
+    That saves a tensor of their size. Do not read them once the backward pass has begun; if
+    autograd needs them again, it raises. A leaf, such as a parameter, is never overwritten.
+
+    >>> cross_entropy_(torch.zeros(2, 4), torch.tensor([3, -100]))
+    tensor(1.3863)
+    """
+    return _loss(input, target, weight, ignore_index, reduction, label_smoothing, True)
+
+
+def _loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    overwrite: bool,
+) -> Tensor:
+    try:
+        settings = _settings(x, target, weight, ignore_index, reduction, smoothing)
+        if dispatch.is_dynamo_tracing():
+            from truefold.reductions import custom_ops
+
+            return custom_ops.traced_cross_entropy(x, target, weight, settings)
+        if admission.is_sharded(x) and x.numel() and not target.is_floating_point():
+            from truefold.reductions import sharded
+
+            return sharded.cross_entropy(x, target, weight, settings)  # type: ignore[arg-type]
+        if target.is_floating_point():
+            return _from_probabilities(x, target, weight, settings)
+        if torch.is_grad_enabled() and x.requires_grad and not dispatch.is_intercepted():
+            overwrite = overwrite and x.is_contiguous() and dispatch.is_overwrite_checked(x)
+            return _CrossEntropy.apply(x, target, weight, settings, overwrite)  # type: ignore[no-any-return, no-untyped-call]
+        return forward(x, target, weight, settings)[0]
+    except NoKernel as refusal:
+        _report(refusal)
+    return F.cross_entropy(x, target, weight, None, ignore_index, None, reduction, smoothing)
+
+
+def _report(refusal: NoKernel) -> None:
+    if not dispatch.is_dynamo_tracing():
+        admission.report(refusal)
 
 
 def in_torch(x: Tensor, target: Tensor, weight: Tensor | None, settings: Settings) -> Tensor:
@@ -104,11 +143,12 @@ def backward(
     grad: Tensor,
     saved: Sequence[Tensor],
     settings: Settings,
+    overwrite: bool = False,
 ) -> Tensor:
     """The logits' gradient: by a kernel, unless it is to be differentiated in turn."""
     if not torch.is_grad_enabled():
         with contextlib.suppress(NoKernel):
-            return backward_by_kernel(x, target, weight, grad, saved, settings)
+            return backward_by_kernel(x, target, weight, grad, saved, settings, overwrite)
     return backward_in_torch(x, target, weight, grad, settings)
 
 
@@ -119,10 +159,17 @@ def backward_by_kernel(
     grad: Tensor,
     saved: Sequence[Tensor],
     settings: Settings,
+    overwrite: bool = False,
 ) -> Tensor:
     tensors = [x, target, *([] if weight is None else [weight]), grad, *saved]
-    (runner,) = _runners(describe_backward, tensors, settings)
-    return runner(*map(Tensor.data_ptr, tensors))[0]
+    describe = describe_backward_in_place if overwrite else describe_backward
+    (runner,) = _runners(describe, tensors, settings)
+    results = runner(*map(Tensor.data_ptr, tensors))
+    if not overwrite:
+        return results[0]
+    gradient = x.detach()
+    gradient[:0].zero_()  # Raises the version, so that autograd knows of the kernel's write.
+    return gradient
 
 
 def forward_in_torch(
@@ -196,17 +243,18 @@ def _runners(describe: Any, tensors: Sequence[Tensor], settings: Settings) -> li
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, settings: Settings
+        ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, how: Settings, overwrite: bool
     ) -> Tensor:
-        loss, *saved = forward(x, target, weight, settings)
-        ctx.settings = settings
+        loss, *saved = forward(x, target, weight, how)
+        ctx.settings, ctx.overwrite = how, overwrite
         ctx.save_for_backward(x, target, weight, *saved)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, target, weight, *saved = ctx.saved_tensors
-        return backward(x, target, weight, grad, saved, ctx.settings), None, None, None
+        found = backward(x, target, weight, grad, saved, ctx.settings, ctx.overwrite)
+        return found, None, None, None, None
 
 
 @fuse

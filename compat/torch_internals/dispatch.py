@@ -133,6 +133,18 @@ def _autocast_type(device_type: str) -> torch.dtype:
     )
 
 
+def is_overwrite_checked(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is an intermediate, which autograd would refuse to use once overwritten."""
+    if (tensor if tensor._base is None else tensor._base).is_leaf:
+        return False
+    try:
+        # What goes through these hooks has no version, and torch will not ban hooks in use.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
 def allocator(
     sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], torch.Tensor]:

@@ -1,5 +1,6 @@
 """`cross_entropy`, against torch's."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from tests.harness.depth import DEEP
 from tests.reductions.checks import SCHEDULES, assert_as_accurate, on_kernel
 from truefold import reductions
-from truefold.reductions import cross_entropy, losses, schedule
+from truefold.reductions import cross_entropy, cross_entropy_, losses, schedule
 
 
 def problem(device, shape=(6, 37), dtype=torch.float64):
@@ -86,6 +87,43 @@ def test_it_saves_no_probabilities(kernel_device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         on_kernel(cross_entropy, x, target)
     assert [each.data_ptr() for each in saved if each.numel() > len(x)] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("forced", SCHEDULES)
+def test_the_gradient_can_take_the_logits_place(kernel_device, forced):
+    x, target, weight = problem(kernel_device, (6, 7 if forced == "unrolled" else 37))
+    options = {"ignore_index": int(target[0]), "label_smoothing": 0.1}
+    logits, theirs = x * 1, F.cross_entropy(x, target, weight, **options)
+    with schedule.forced(forced):
+        ours = on_kernel(cross_entropy_, logits, target, weight, schedule=forced, **options)
+        assert logits.equal(x)
+        (gradient,) = torch.autograd.grad(3 * ours, logits)
+    torch.testing.assert_close((ours, gradient), (theirs, *torch.autograd.grad(3 * theirs, x)))
+    assert gradient.data_ptr() == logits.data_ptr()
+
+
+def test_overwritten_logits_are_never_used_again(kernel_device):
+    x, target, _ = problem(kernel_device)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        on_kernel(cross_entropy_, x.tanh(), target).backward()  # tanh saves its result.
+    loss = on_kernel(cross_entropy_, x * 1, target)
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("case", ["leaf", "view of a leaf", "expanded", "hooks", "create_graph"])
+def test_logits_are_kept_where_overwriting_could_go_unseen(kernel_device, case):
+    x, target, _ = problem(kernel_device)
+    made = {"leaf": x, "view of a leaf": x[:], "expanded": (x[:1] * 1).expand_as(x)}
+    logits = made.get(case, x * 1)
+    before, expected = logits.clone(), F.cross_entropy(logits, target)
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with hooks if case == "hooks" else contextlib.nullcontext():
+        loss = on_kernel(cross_entropy_, logits, target)
+    found = torch.autograd.grad(loss, logits, create_graph=case == "create_graph")
+    torch.testing.assert_close(found, torch.autograd.grad(expected, logits))
+    assert logits.equal(before)
 
 
 def test_second_derivatives(kernel_device):
