@@ -21,6 +21,8 @@ from truefold.compat.kernel import Binary, Kernel, Param, capability
 
 DEFAULT_GRAPHS = 16
 _REMEMBERED_SIZES = 1024
+# Enough for a last product or kernel, with its allocation and its views.
+_TAIL_STEPS = 4
 
 
 class TritonBackend(Backend):
@@ -104,7 +106,8 @@ class Method:
         self._tables: dict[tuple[int, ...], Sequence[Any] | None] = {}
         self._lock = threading.Lock()
         updated = [natural(index) for index in data["updated"]]
-        self.graphs = GraphCache(device, graphs, updated) if graphs else None
+        halves = functools.cache(functools.partial(_halves, data["block"], scope))
+        self.graphs = GraphCache(device, graphs, updated, self._fused, halves) if graphs else None
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         key = tuple([source.read(inputs) for source in self._sources])
@@ -119,10 +122,17 @@ class Method:
             try:
                 if self.graphs is None:
                     return self._fused(table, *inputs)
-                return self.graphs.call(key, functools.partial(self._fused, table), inputs)
+                return self.graphs.call(key, table, inputs)
             except fused_steps.OffPlan:
                 pass  # Updates come last, so nothing has happened yet.
         return self._plain(None, *inputs)
+
+
+def _halves(
+    block: program.Block, scope: program.Scope
+) -> tuple[program.Linked, program.Linked] | None:
+    long = len(block["steps"]) > 8 * _TAIL_STEPS
+    return program.link_halves(block, scope, _TAIL_STEPS) if long else None
 
 
 def binary_of(kernel: dict[str, Any], arch: str) -> Binary:

@@ -7,7 +7,7 @@ keywords alone. Whatever came from the file reaches it as an object, never as te
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,41 +47,57 @@ class Scope:
 
 def link(block: Block, scope: Scope, depth: int = 0) -> Linked:
     """The function that runs `block`. A malformed block raises one of Python's own errors."""
-    count = natural(block["inputs"])
-    if count > MAX_INPUTS:
-        raise FormatError(f"a block has {count} inputs, over the limit of {MAX_INPUTS}")
-    writer = _Writer(scope, count, depth)
-    calls = [writer.call(step) for step in block["steps"]]
-    outputs = writer.arguments(block["outputs"], depth)
+    writer = _Writer(block, scope, depth)
+    return writer.function(range(writer.inputs), range(writer.inputs, writer.end), writer.outputs)
 
-    dead: dict[int, list[str]] = {}
-    for value, last_reader in enumerate(writer.last_use):
-        if value >= count:
-            dead.setdefault(last_reader, []).append(f"v{value}")
-    lines = [f"def run({', '.join(['slots', *(f'v{i}' for i in range(count))])}):"]
-    for value, call in enumerate(calls, count):
-        lines.append(f"    v{value} = {call}")
-        if value in dead:
-            lines.append(f"    del {', '.join(dead[value])}")
-    lines.append(f"    return [{', '.join(outputs)}]")
-    exec(compile("\n".join(lines), "<lowered program>", "exec"), writer.objects)
-    # Left among its own globals, the function would keep the weights until a garbage collection.
-    function: Linked = writer.objects.pop("run")
-    return function
+
+def link_halves(block: Block, scope: Scope, last_steps: int) -> tuple[Linked, Linked]:
+    """Two functions: the second takes what the first gives, and runs the block's last steps."""
+    writer = _Writer(block, scope, 0)
+    cut = writer.end - last_steps
+    live = [value for value in range(cut) if writer.last_use[value] >= cut]
+    head = writer.function(range(writer.inputs), range(writer.inputs, cut), _names(live))
+    return head, writer.function(live, range(cut, writer.end), writer.outputs)
+
+
+def _names(values: Iterable[int]) -> list[str]:
+    return [f"v{value}" for value in values]
 
 
 class _Writer:
     """Turns steps into expressions. Values are numbered: the inputs, then each step's result."""
 
-    def __init__(self, scope: Scope, inputs: int, depth: int) -> None:
+    def __init__(self, block: Block, scope: Scope, depth: int) -> None:
+        self.inputs = natural(block["inputs"])
+        if self.inputs > MAX_INPUTS:
+            raise FormatError(f"a block has {self.inputs} inputs, over the limit of {MAX_INPUTS}")
         self._scope, self._depth = scope, depth
-        self.objects: dict[str, Any] = {}
-        self.last_use = list(range(inputs))
+        self._objects: dict[str, Any] = {}
+        self.last_use = list(range(self.inputs))
+        self._calls = [self._call(step) for step in block["steps"]]
+        self.outputs = self._arguments(block["outputs"], depth)
+        self.end = len(self.last_use)
 
-    def call(self, step: dict[str, Any]) -> str:
+    def function(self, given: Iterable[int], made: range, results: Sequence[str]) -> Linked:
+        """A function of the values `given` that runs the steps of those `made`."""
+        dead: dict[int, list[int]] = {}
+        for value in made:
+            dead.setdefault(self.last_use[value], []).append(value)
+        lines = [f"def run({', '.join(['slots', *_names(given)])}):"]
+        for value in made:
+            lines.append(f"    v{value} = {self._calls[value - self.inputs]}")
+            if value in dead:
+                lines.append(f"    del {', '.join(_names(dead[value]))}")
+        lines.append(f"    return [{', '.join(results)}]")
+        exec(compile("\n".join(lines), "<lowered program>", "exec"), self._objects)
+        # Left among its own globals, it would keep the weights until a garbage collection.
+        function: Linked = self._objects.pop("run")
+        return function
+
+    def _call(self, step: dict[str, Any]) -> str:
         name = text(step["op"])
         operation = self._scope.extra.get(name) or operators.resolve(name)
-        arguments = self.arguments(step["args"], self._depth)
+        arguments = self._arguments(step["args"], self._depth)
         given = step.get("kwargs", {})
         if unknown := given.keys() - set(operation.keywords):
             raise ValueError(f"{name} has no keyword {brief(min(unknown))}")
@@ -91,7 +107,7 @@ class _Writer:
         self.last_use.append(len(self.last_use))
         return f"{self._object(operation.call)}({', '.join(arguments)})"
 
-    def arguments(self, values: object, depth: int) -> list[str]:
+    def _arguments(self, values: object, depth: int) -> list[str]:
         if not isinstance(values, list):
             raise ValueError(f"expected a list of arguments, got {brief(values)}")
         if depth > MAX_NESTING:
@@ -102,7 +118,7 @@ class _Writer:
         if isinstance(value, list):
             if all(type(item) is int for item in value):
                 return self._object(value)
-            return f"[{', '.join(self.arguments(value, depth + 1))}]"
+            return f"[{', '.join(self._arguments(value, depth + 1))}]"
         if value is None or isinstance(value, int | float | str):
             return self._object(value)
         ((kind, content),) = value.items()
@@ -138,6 +154,6 @@ class _Writer:
         raise ValueError(f"{brief({kind: content})} is not an argument")
 
     def _object(self, value: object) -> str:
-        name = f"c{len(self.objects)}"
-        self.objects[name] = value
+        name = f"c{len(self._objects)}"
+        self._objects[name] = value
         return name

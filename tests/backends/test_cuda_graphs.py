@@ -32,9 +32,64 @@ def test_a_replay_makes_no_call_and_overwrites_no_result(model):
     module, inputs = lowered(model, True), [rows(3), *layouts(rows(3)), rows(3)]
     with torch.inference_mode():
         results = [module(x) for x in inputs[:2]]
-    handle(module)._fused = lambda *args: pytest.fail("the program ran, and not its graph")
+    handle(module).graphs._whole = lambda *args: pytest.fail("the program ran, and not its graph")
     results += [module(x) for x in inputs[2:]]
     torch.testing.assert_close(results, [model(x) for x in inputs], rtol=1e-4, atol=1e-4)
+
+
+class Deep(nn.Module):
+    """Long enough to have a tail. Two of its results are of the head, and one is large."""
+
+    def __init__(self, inner=256):
+        super().__init__()
+        self.first, self.last = nn.Linear(32, inner), nn.Linear(32, 1 << 16)
+        self.narrow, self.layers = nn.Linear(inner, 32), nn.ModuleList()
+        self.layers += [nn.Linear(32, 32) for _ in range(12)]
+        self.cuda().requires_grad_(False)
+
+    def forward(self, x):
+        x = early = self.narrow(self.first(x))
+        for layer in self.layers:
+            x = (layer(x) + x).tanh()
+        return self.last(x), early, x[:, 1:]
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_large_result_is_made_outside_the_graph(own_stream):
+    module = lowered(model := Deep(), True)
+    inputs = [rows(count) for count in (8, 1) * 5]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        results = [module(x) for x in inputs]
+        torch.testing.assert_close(results, [model(x) for x in inputs], rtol=1e-4, atol=1e-4)
+    large, small = (handle(module).graphs.recordings[(count,)] for count in (8, 1))
+    assert large.tail and not small.tail
+    assert max(x.nbytes for x in large.outputs) < results[0][0].nbytes
+
+
+def test_a_result_outlives_the_default_streams_work_on_it():
+    module = lowered(model := Deep(), True)
+    inputs, sums = [rows(8) for _ in range(8)], []
+    for x in inputs:
+        logits = module(x)[0]
+        torch.cuda._sleep(10_000_000)
+        sums.append(logits.sum(1))
+        del logits
+    torch.testing.assert_close(sums, [model(x)[0].sum(1) for x in inputs], rtol=1e-3, atol=0.1)
+
+
+def test_a_graph_survives_torch_dropping_its_cublas_workspaces():
+    # A long, narrow product is split along its depth, through the workspace.
+    model, x = Deep(inner=1 << 16), rows(8)
+    modules = [lowered(model, True) for _ in range(2)]
+    torch._C._cuda_clearCublasWorkspaces()
+    for module in modules * 2:
+        module(x)
+    torch._C._cuda_clearCublasWorkspaces()
+    modules[0].release()
+    torch.cuda.empty_cache()
+    results = [modules[1](x) for _ in range(20)]
+    torch.testing.assert_close(results, [model(x)] * 20, rtol=1e-3, atol=1e-3)
 
 
 def test_the_cache_is_bounded_and_does_not_thrash(model, monkeypatch):

@@ -1,0 +1,91 @@
+"""The stream on which a GPU's CUDA graphs are recorded, and the turns that calls take on it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from truefold.compat import driver
+from truefold.compat.torch_internals.memory_pool import LastingPool
+
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+
+
+class Lane:
+    """Makes the calls on one GPU take turns, whichever thread and stream they come from.
+
+    They must, since a graph has fixed buffers, and all share the lane's cuBLAS workspace. The
+    lane's stream is our own, as one from torch's pool could be given to anyone.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        handle = ctypes.c_void_p()
+        with driver.on_device(device.index):
+            driver.call("cuStreamCreate", ctypes.byref(handle), _NON_BLOCKING)
+        self._device, self._stream = device, torch.cuda.ExternalStream(handle.value, device)
+        self._default = torch.cuda.default_stream(device)
+        self._lock, self._finished = threading.RLock(), torch.cuda.Event()
+        self._workspaces = LastingPool(device.index)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """A block whose work on the caller's stream comes after that of every earlier turn."""
+        caller = torch.cuda.current_stream(self._device)
+        with self._lock:
+            self._finished.wait(caller)
+            try:
+                yield
+            finally:
+                self._finished.record(caller)
+
+    def drain(self) -> None:
+        """Waits until the GPU has finished the earlier turns."""
+        self._finished.synchronize()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Within a turn, moves a block to the lane's stream, in order with the caller's."""
+        caller = torch.cuda.current_stream(self._device)
+        self._finished.record(caller)
+        self._finished.wait(self._stream)
+        try:
+            with torch.cuda.stream(self._stream):
+                self._pin_workspaces()
+                yield
+        finally:
+            self._finished.record(self._stream)
+            self._finished.wait(caller)
+
+    def borrowed(self) -> contextlib.AbstractContextManager[None]:
+        """Within a turn, lets a block on the default stream do without a workspace of its own.
+
+        Its results are then the lane's memory. That is safe for one stream alone: the lane
+        allocates only here, after it has waited for all that the stream did with older results.
+        """
+        on_default = torch.cuda.current_stream(self._device) == self._default
+        return self.entered() if on_default else contextlib.nullcontext()
+
+    def _pin_workspaces(self) -> None:
+        """Has torch make this thread's cuBLAS and cuBLASLt workspaces, if it has none.
+
+        torch frees them whenever it likes (torch.compile does, as it records), though our graphs
+        point to them. Freed in a lasting pool, they are never unmapped, or given to a tensor.
+        """
+        with self._workspaces.allocating():
+            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            tiny = torch.empty(8, 8, dtype=torch.bfloat16, device=self._device)
+            torch.addmm(tiny[0], tiny, tiny)
+
+
+_lanes_lock = threading.Lock()
+_lane = functools.cache(Lane)
+
+
+def lane_of(device: torch.device) -> Lane:
+    with _lanes_lock:
+        return _lane(device)
