@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import logging
 import os
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from truefold.backends.runtime.backend import BACKENDS
 from truefold.cli import display
 from truefold.cli.outputs import check_output
 from truefold.compat.torch_internals import export
+
+# An entry that only a .pt2 has: today's, and that of torch 2.7 and before.
+_MARKS = ("archive_format", "serialized_exported_program.json")
 
 
 def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, Any]:
@@ -62,14 +67,37 @@ def _read(path: str) -> torch.export.ExportedProgram:
     refusal = f"{path} is not what torch.export.save writes"
     if not os.path.isfile(path) or not zipfile.is_zipfile(path):
         raise ValueError(f"{refusal}: it is not a zip")
-    # torch logs a whole traceback before it raises.
-    logger = logging.getLogger("torch.export")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with open(path, "rb") as file:
+    with _logged_errors() as logged, open(path, "rb") as file:
+        try:
             return torch.export.load(file)
-    except Exception as error:
-        cause = error.__context__ or error
-        raise ValueError(f"{refusal}, or needs a package that is not imported: {cause}") from error
+        except Exception as error:
+            if not _holds_a_program(path):
+                raise ValueError(f"{refusal}: it holds no exported program") from error
+            cause = logged[0] if logged else error.__context__ or error
+            raise ValueError(
+                f"torch cannot read {path}, which may need another torch, or a package that is "
+                f"not imported: {cause}"
+            ) from error
+
+
+def _holds_a_program(path: str) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(os.path.basename(name) in _MARKS for name in archive.namelist())
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[BaseException]]:
+    """Collects what torch.export logs. It logs the cause, and raises only "see the warnings"."""
+    errors: list[BaseException] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            errors.append(record.exc_info[1])
+        return False
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(collect)
+    try:
+        yield errors
     finally:
-        logger.disabled = was_disabled
+        logger.removeFilter(collect)
