@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import platform
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from truefold import compat
 from truefold.backends.runtime.backend import BACKENDS, instantiate, obstacle
 from truefold.cli import display
+from truefold.cli.version import own_version
 from truefold.compat import launcher, routes
 from truefold.compat.torch_internals import aten_calls, export
 
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, An
     flags = {k: v for k, v in dataclasses.asdict(features).items() if isinstance(v, bool)}
     return {
         "versions": {
-            "truefold": _own_version(),
+            "truefold": own_version(),
             "python": platform.python_version(),
             "torch": str(features.torch_version),
             "triton": features.triton_version and str(features.triton_version),
@@ -41,13 +41,6 @@ def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, An
             "lowering": _lowering(features),
         },
     }
-
-
-def _own_version() -> str:
-    try:
-        return metadata.version("truefold")
-    except metadata.PackageNotFoundError:
-        return "a checkout"
 
 
 def _gpu(device: torch.device) -> dict[str, Any]:

@@ -13,21 +13,27 @@ from absl import app, logging
 from absl.flags import argparse_flags
 
 from truefold.cli import display
+from truefold.cli.version import own_version
 
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130
 
 
+class _UsageError(Exception):
+    """A wrong command line, which has been reported on standard error."""
+
+
 class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
         print(f"{self.prog}: error: {message} (see {self.prog} --help)", file=sys.stderr)
-        sys.exit(_USAGE_STATUS)
+        raise _UsageError(message)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = _Parser(
         prog="truefold", description="Check an installation; lower, inspect and run models."
     )
+    parser.add_argument("--version", action="version", version=f"truefold {own_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
@@ -72,6 +78,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    try:
+        return _parser().parse_args(words[1:])
+    except _UsageError as error:
+        if "--json" in words:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(_USAGE_STATUS)
+
+
 def _execute(options: argparse.Namespace) -> int:
     progress = display.Progress(None if options.quiet else sys.stderr)
     try:
@@ -101,4 +116,4 @@ def _fail(options: argparse.Namespace, progress: display.Progress, why: str, sta
 
 def main(argv: list[str] | None = None) -> NoReturn:
     """Runs the command in `argv`, whose first item is the program's name, and exits."""
-    app.run(_execute, argv, flags_parser=lambda words: _parser().parse_args(words[1:]))
+    app.run(_execute, argv, flags_parser=_parse)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+import stat
 from typing import Any
 
 import safetensors
@@ -54,6 +56,8 @@ def _method(asked: str | None, methods: list[str]) -> str:
 
 
 def _read(path: str | None, signature: Signature) -> dict[str, torch.Tensor]:
+    if path is not None and stat.S_ISDIR(os.stat(path).st_mode):
+        raise ValueError(f"{path} is a folder, not a safetensors file")
     try:
         given = {} if path is None else safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:

@@ -115,6 +115,7 @@ def test_doctor_gives_each_route_and_why(truefold, monkeypatch):
         ("inspect model.pt2", 1, "not a .tfold file"),
         ("lower in.safetensors -o made", 1, "is not what torch.export.save writes"),
         ("lower model.tfold -o made", 1, "is not what torch.export.save writes"),
+        ("lower scores.pt -o made", 1, "it holds no exported program"),
         ("lower model.pt2 -o made --backend tpu", 1, "the known ones are"),
         ("lower model.pt2 -o made --spec {", 1, "--spec is not JSON"),
         ('lower model.pt2 -o made --spec {"x":1}', 1, "has no option 'x'"),
@@ -124,6 +125,8 @@ def test_doctor_gives_each_route_and_why(truefold, monkeypatch):
         ("run model.tfold -o made", 1, "there is no --input"),
         ("run model.tfold -i few.safetensors -o made", 1, "but few.safetensors has ['x']"),
         ("run model.tfold -i model.pt2 -o made", 1, "is not a safetensors file"),
+        ("run model.tfold -i absent.st -o made", 1, "absent.st: No such file"),
+        ("run model.tfold -i . -o made", 1, ". is a folder"),
         ("run model.tfold -i big.st -o made", 1, "dim 0 is 12, but batch <= 9"),
         ("run model.tfold -i in.safetensors -o made --method f", 1, "pass --method forward"),
         ("run model.tfold -i in.safetensors -o made --device meta", 1, "not on meta"),
@@ -139,6 +142,33 @@ def test_an_error_is_one_line_and_writes_nothing(truefold, folder, line, status,
 def test_an_error_is_json_too(truefold):
     status, out, _ = truefold("inspect cut.tfold --json")
     assert status == 1 and "truncated" in json.loads(out)["error"]
+    status, out, _ = truefold("inspect --json")
+    assert status == 2 and "required: FILE.tfold" in json.loads(out)["error"]
+
+
+def test_lower_names_the_class_that_it_lacks(truefold, tmp_path):
+    script = """
+import dataclasses, torch
+
+@dataclasses.dataclass
+class Scores:
+    logits: torch.Tensor
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return Scores(x + 1)
+
+torch.export.register_dataclass(Scores, serialized_type_name="elsewhere.Scores")
+torch.export.save(torch.export.export(Model(), (torch.ones(2),)), "foreign.pt2")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    status, _, err = truefold(f"lower {tmp_path}/foreign.pt2 -o {tmp_path}/made --quiet")
+    assert (status, err.count("\n")) == (1, 1) and "elsewhere.Scores" in err
+
+
+def test_version(truefold):
+    version = json.loads(truefold("doctor --json")[1])["versions"]["truefold"]
+    assert truefold("--version")[:2] == (0, f"truefold {version}\n")
 
 
 @pytest.mark.parametrize("command", ["", "doctor", "lower", "inspect", "run"])
