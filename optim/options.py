@@ -110,6 +110,12 @@ def check_group(group: Mapping[str, Any], where: str) -> None:
         _check_kind(name, value, where)
         if not (isinstance(value, Tensor) and value.is_meta):
             _check_range(name, _number(value), where)
+    # A tensor of 0 may be waiting for its value. A plain 0 is how Trainer says "off".
+    if not isinstance(limit := group["max_grad_norm"], Tensor) and limit == 0:
+        raise ValueError(
+            f"max_grad_norm=0 would scale every gradient to zero in {where}; "
+            "pass None for no clipping"
+        )
     check_rule(rule_of(group), where)
     if group["state_dtype"] not in (None, *STATE_DTYPES.values()):
         raise ValueError(

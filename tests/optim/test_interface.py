@@ -128,6 +128,7 @@ def test_torchs_own_errors_but_for_the_limits_that_we_lift(name, device):
         ({"eps": -1.0}, ValueError, "epsilon value: -1.0"),
         ({"weight_decay": torch.tensor(-1.0)}, ValueError, "weight_decay value: -1.0"),
         ({"max_grad_norm": -1}, ValueError, "max_grad_norm value: -1"),
+        ({"max_grad_norm": 0}, ValueError, "would scale every gradient to zero"),
         ({"max_grad_norm": 2.0}, ValueError, "max_grad_norm is 2.0"),
         ({"rounding": "up"}, ValueError, "rounding must be .* got 'up'"),
         ({"state_dtype": torch.float16}, ValueError, "state_dtype must be .* got torch.float16"),
