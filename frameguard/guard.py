@@ -36,7 +36,7 @@ def guarded(target: Any = ..., /, *, process_wide: bool = False) -> Any:
 
     Raises:
         TypeError: `target` is async, or a generator function. Its body would run after the
-            call returned, in turns with other code.
+            call returned, in turns with other code. Or it is a module's class, not a module.
 
     >>> from truefold import frameguard
     >>> @frameguard.guarded(process_wide=True)
@@ -76,6 +76,11 @@ def watched_states(target: Callable[..., Any], /, *, process_wide: bool = False)
 def _require_plain_callable(target: object) -> None:
     if type(target).__name__ == "ExportedProgram":
         raise TypeError("an ExportedProgram cannot be called; pass its .module()")
+    if isinstance(target, type) and issubclass(target, torch.nn.Module):
+        raise TypeError(
+            f"guarding the class {target.__name__} would cover only its constructor; "
+            "guard an instance, or decorate its forward"
+        )
     if not callable(target):
         raise TypeError(f"expected a function or a module, but got {type(target).__name__}")
     while isinstance(target, functools.partial):

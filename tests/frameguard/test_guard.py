@@ -145,6 +145,10 @@ class TestWrapper:
         with pytest.raises(TypeError, match="expected a function or a module"):
             guarded(target)
 
+    def test_a_modules_class_is_refused(self):
+        with pytest.raises(TypeError, match="class Linear would cover only its constructor"):
+            guarded(nn.Linear)
+
 
 def generator():
     yield
