@@ -43,10 +43,14 @@ class Guard:
 
     def describe_failure(self, known: dict[Expr, Any]) -> str:
         values = [f"{show(x)} = {known[x]}" for x in symbols_in(self.expr) if x in known]
+        # What the facts had already refuted arrives as a plain False, with its text lost.
+        settled = self.expr.value is not None
         return "".join(
             (
                 f"{self.message}: " if self.message else "",
-                f"{self} is false",
+                "the condition cannot hold, given the ranges and the guards so far"
+                if settled
+                else f"{self} is false",
                 f" for {', '.join(values)}" if values else "",
                 f" (from {self.filename}:{self.lineno})" if self.filename else "",
             )

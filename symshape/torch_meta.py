@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ def output_sizes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     (n, 4)
     """
     args, kwargs = _map_leaves(_to_meta, to_torch((args, kwargs)))
-    with torch.no_grad(), tracing():
+    with torch.no_grad(), tracing(), _naming_reads_of_data():
         if isinstance(function, torch.nn.Module):
             state = itertools.chain(function.named_parameters(), function.named_buffers())
             on_meta = {name: _to_meta(tensor) for name, tensor in state}
@@ -134,6 +135,20 @@ def output_sizes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         else:
             output = function(*args, **kwargs)
     return from_torch(_map_leaves(lambda x: x.shape if torch.is_tensor(x) else x, output))
+
+
+@contextmanager
+def _naming_reads_of_data() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Under its Python rules, torch reports `.item()` as a failed cast of a made-up value.
+        if not re.match(r"Cannot cast .* to number", str(error)):
+            raise
+        raise RuntimeError(
+            "the code reads a tensor's data, as `if tensor:` and `.item()` do, but a meta tensor "
+            "has only sizes; the traceback above shows the line"
+        ) from error
 
 
 def _to_meta(value: Any) -> Any:

@@ -105,6 +105,14 @@ def test_forking_on_each_undecidable_branch_covers_the_range(env):
         assert [size for variant, size in variants if variant.holds({"n": n})] == [block(n)]
 
 
+def test_a_requirement_that_the_facts_refute_says_so(env):
+    n = env.symbol("n", hint=48, min=1)
+    assert n % 16 == 0
+    for condition in (n < 1, n % 16 == 1):
+        with pytest.raises(GuardError, match=r"^why: the condition cannot hold, .*test_env.py"):
+            env.require(condition, "why")
+
+
 def test_requirements(env):
     u, n = env.symbol("u"), env.symbol("n", hint=5)
     env.require(u > 3, "u is too small")

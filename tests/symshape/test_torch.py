@@ -271,6 +271,15 @@ def test_a_models_own_branch_is_a_guard_at_its_line():
 
 
 @needs("2.1")
+@pytest.mark.parametrize("read", [bool, int, float, torch.Tensor.item])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_reading_a_tensors_data_is_an_error_that_says_so(read, dtype):
+    x = torch_bridge.meta_tensor((ShapeEnv().symbol("n", hint=7, min=2),), dtype=dtype)
+    with pytest.raises(RuntimeError, match="reads a tensor's data"):
+        torch_bridge.output_sizes(lambda x: read(x[0]), x)
+
+
+@needs("2.1")
 def test_a_run_leaves_the_module_as_it_was():
     module = conv_net()
     before = {name: value.clone() for name, value in module.state_dict().items()}
