@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, overload
 
 from truefold.symshape import codegen
 from truefold.symshape.dispatch import call_innermost
@@ -138,6 +138,10 @@ def _extreme(ways: Sequence[Callable[[Any, Any], Any]], a: Any, b: Any) -> Any:
     return reflected(b, a) if isinstance(b, Symbolic) else on_plain(a, b)
 
 
+@overload
+def sym_min(a: IntLike, b: IntLike, *more: IntLike) -> IntLike: ...
+@overload
+def sym_min(a: Number, b: Number, *more: Number) -> Any: ...
 def sym_min(a: Number, b: Number, *more: Number) -> Any:
     """`min`, kept symbolic. Between an int and a float it guards, since the type is at stake.
 
@@ -149,6 +153,10 @@ def sym_min(a: Number, b: Number, *more: Number) -> Any:
     return reduce(sym_min, (b, *more), a) if more else _extreme(_MIN, a, b)
 
 
+@overload
+def sym_max(a: IntLike, b: IntLike, *more: IntLike) -> IntLike: ...
+@overload
+def sym_max(a: Number, b: Number, *more: Number) -> Any: ...
 def sym_max(a: Number, b: Number, *more: Number) -> Any:
     """`max`, kept symbolic. Between an int and a float it guards, since the type is at stake.
 
@@ -160,6 +168,14 @@ def sym_max(a: Number, b: Number, *more: Number) -> Any:
     return reduce(sym_max, (b, *more), a) if more else _extreme(_MAX, a, b)
 
 
+@overload
+def evaluate(value: BoolLike, values: codegen.Values) -> bool: ...
+@overload
+def evaluate(value: IntLike, values: codegen.Values) -> int: ...
+@overload
+def evaluate(value: FloatLike, values: codegen.Values) -> float: ...
+@overload
+def evaluate(value: Number, values: codegen.Values) -> Any: ...
 def evaluate(value: Number, values: codegen.Values) -> Any:
     """The plain number that `value` is when its symbols have `values`.
 

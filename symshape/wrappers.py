@@ -6,7 +6,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from truefold.symshape.dispatch import active
 from truefold.symshape.expression import Expr, Pool
@@ -102,19 +102,24 @@ class Symbolic:
         return result
 
     if TYPE_CHECKING:
-        # A result's type depends on values (`2 ** n`), and a constant comes back plain.
+        # Each wrapper narrows these where it can. A power's type depends on values (`2 ** n`),
+        # and a constant comes back plain, so no result is sure to be symbolic.
         def _unary(self) -> Any: ...
+        def _integral(self) -> IntLike: ...
+        def _quotient(self, other: Number, /) -> FloatLike: ...
         def _binary(self, other: Number, /) -> Any: ...
         def _ordering(self, other: Number, /) -> BoolLike: ...
         def __eq__(self, other: object) -> BoolLike: ...  # type: ignore[override]
         def __ne__(self, other: object) -> BoolLike: ...  # type: ignore[override]
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _binary
-        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _binary
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _binary
+        __truediv__ = __rtruediv__ = _quotient
         __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _binary
         __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _binary
         __lt__ = __le__ = __gt__ = __ge__ = _ordering
-        __neg__ = __pos__ = __abs__ = __invert__ = __floor__ = __ceil__ = __trunc__ = _unary
+        __neg__ = __pos__ = __abs__ = _unary
+        __invert__ = __floor__ = __ceil__ = __trunc__ = _integral
 
 
 class SymInt(Symbolic):
@@ -140,6 +145,23 @@ class SymInt(Symbolic):
         bool(size >= (1 << length) >> 1)
         return length
 
+    if TYPE_CHECKING:
+
+        @overload
+        def _arithmetic(self, other: IntLike | SymBool, /) -> IntLike: ...
+        @overload
+        def _arithmetic(self, other: FloatLike, /) -> FloatLike: ...
+        @overload
+        def _arithmetic(self, other: Number, /) -> Any: ...
+        def _arithmetic(self, other: Number, /) -> Any: ...
+        def _bitwise(self, other: Number, /) -> IntLike: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _arithmetic
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _arithmetic
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _bitwise
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _bitwise
+        __neg__ = __pos__ = __abs__ = Symbolic._integral
+
 
 class SymFloat(Symbolic):
     """A symbolic `float`. It is never rearranged, so it rounds exactly as Python would.
@@ -150,6 +172,15 @@ class SymFloat(Symbolic):
     """
 
     __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        def _arithmetic(self, other: Number, /) -> FloatLike: ...
+        def _signed(self) -> FloatLike: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _arithmetic
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _arithmetic
+        __neg__ = __pos__ = __abs__ = _signed
 
 
 class SymBool(Symbolic):
@@ -165,6 +196,16 @@ class SymBool(Symbolic):
 
     def __index__(self) -> int:
         return int(self.node.guard_bool())
+
+    if TYPE_CHECKING:
+
+        @overload
+        def _logical(self, other: BoolLike, /) -> BoolLike: ...
+        @overload
+        def _logical(self, other: Number, /) -> Any: ...
+        def _logical(self, other: Number, /) -> Any: ...
+
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _logical
 
 
 IntLike = int | SymInt

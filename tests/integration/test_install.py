@@ -43,6 +43,10 @@ reveal_type(compat.features().tl_reduce)
 reveal_type(frameguard.snapshot())
 reveal_type(reductions.explain(print).kernels)
 reveal_type(symshape.ShapeEnv().symbol("n", hint=7))
+n = symshape.ShapeEnv().symbol("n", hint=7)
+reveal_type((n + 7) // 8)
+reveal_type(n * 0.5)
+reveal_type(symshape.evaluate(n + 1, {"n": 9}))
 optim.AdamW([], rounding="up")
 """
 
@@ -116,6 +120,9 @@ def test_a_users_mypy_sees_real_types(from_wheel, tmp_path):
         "Snapshot",
         "KernelSource",
         "SymInt",
+        "int | truefold.symshape.wrappers.SymInt",
+        "float | truefold.symshape.wrappers.SymFloat",
+        'int"',
         "arg-type",
         "1 error",
     ]
