@@ -209,7 +209,9 @@ def train(
     # Drawn all at once, since a copy to the GPU at each step would wait for the step before.
     starts = torch.randint(len(windows), (config.steps, config.batch)).to(device)
     losses = torch.empty(config.steps, device=device)
-    with tqdm(range(config.steps), "training", unit="step", disable=not progress) as bar:
+    pause = 0.1 if sys.stderr.isatty() else 10.0  # A log keeps every redrawing of the bar.
+    steps = range(config.steps)
+    with tqdm(steps, "training", unit="step", mininterval=pause, disable=not progress) as bar:
         for step in bar:
             batch = windows[starts[step]].long()
             loss = _loss(model(batch[:, :-1]), batch[:, 1:])
