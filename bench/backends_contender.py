@@ -51,6 +51,7 @@ def _make(name: str, contender: str, folder: Path, report: dict[str, Any]) -> Mo
             lowered.save(file)
         for tensor in model.state_dict().values():
             tensor.untyped_storage().resize_(0)  # torch's caches may still hold the model.
+        _forget_memory()
     if contender == "aoti":
         from torch._inductor import aoti_load_package
 
@@ -61,6 +62,13 @@ def _make(name: str, contender: str, folder: Path, report: dict[str, Any]) -> Mo
 def _exact(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     model = models.build_on_gpu(name).float()
     return [model(x[:_COMPARED_ROWS]).cpu() for x in inputs]
+
+
+def _forget_memory() -> None:
+    """Frees what earlier work left: blocks that would round later ones up, and workspaces."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
 
 
 def _error(model: Model, x: torch.Tensor, exact: torch.Tensor) -> float:
@@ -97,6 +105,7 @@ def _main(name: str, contender: str, folder: str, *shapes: str) -> None:
     if contender == "truefold":
         safetensors.torch.save_file({"x": inputs[0]}, Path(folder) / f"{name}.safetensors")
     exact, report = _exact(name, inputs), dict[str, Any]()
+    _forget_memory()
     model = _make(name, contender, Path(folder), report)
     start = time.perf_counter()
     model(inputs[0]).sum().item()

@@ -148,7 +148,7 @@ def _start(folder: Path) -> None:
     def row(model: str) -> list[object]:
         file, inputs = folder / f"{model}.truefold", folder / f"{model}.safetensors"
         ours, theirs = (
-            backends_start.measure(loader, file, inputs, "cuda", 1, _caches(folder, model))
+            backends_start.measure(loader, file, inputs, "cuda", 3, _caches(folder, model))
             for loader in ("truefold", "compile")
         )
         if not math.isclose(ours["checksum"], theirs["checksum"], rel_tol=0.02):
@@ -156,8 +156,7 @@ def _start(folder: Path) -> None:
         whole = [ours["whole_seconds"], theirs["whole_seconds"]]
         return [model, *whole, whole[1] / whole[0], ours["seconds"], theirs["seconds"]]
 
-    with ThreadPoolExecutor() as pool:
-        rows = list(pool.map(row, _MODELS.value))
+    rows = list(map(row, _MODELS.value))
     header = ["model", "truefold, s", "torch.compile, s", "times"]
     after = ["after `import torch`: truefold, s", "torch.compile, s"]
     print(table.markdown([*header, *after], rows), end="\n\n", flush=True)

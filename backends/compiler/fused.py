@@ -70,6 +70,7 @@ def method(
     updated = [placeholders.index(n) for n in tidy.updated(graph) if n in placeholders]
     for name in context.weights.keys() - changing:
         context.weights[name] = _addressable(context.weights[name])
+    products.broadcast_outer_products(graph)
     products.pad_wide_outputs(graph, context.weights, changing)
     products.prepare_masks(graph, sizes)
     _prepare(graph, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import math
@@ -15,7 +16,7 @@ from truefold import symshape
 from truefold.backends.compiler import buffers, products, tidy
 from truefold.backends.compiler.partition import Group
 from truefold.backends.compiler.sizes import Sizes
-from truefold.backends.compiler.steps import Argument, BlockWriter, Context
+from truefold.backends.compiler.steps import Argument, BlockWriter, Context, write
 from truefold.backends.compiler.views import Layouts
 from truefold.compat.torch_internals import export
 
@@ -98,13 +99,19 @@ class FusedWriter(BlockWriter):
 
     def _aten(self, node: Node) -> None:
         if node.target is products.attention_mask:
-            memo = self._slot({"memo": None}, node)
-            arguments = self.argument(node.args, node)
-            self.values[node] = self.add("truefold.attention_mask", memo, *arguments)
+            self._attention_mask(node)
             return
         self.call(node)
         if export.is_operator(node.target) or export.higher_order_name(node.target):
             self.steps[-1]["why"] = self._why(node)
+
+    def _attention_mask(self, node: Node) -> None:
+        memo, arguments = self._slot({"memo": None}, node), self.argument(node.args, node)
+        # Any device but the context's is written as the CPU.
+        elsewhere = dataclasses.replace(self.context, device=torch.device("meta"))
+        on_cpu = {"block": write(node.all_input_nodes[0].meta["graph"], elsewhere)}
+        elements = self._number(node.meta["elements"])
+        self.values[node] = self.add("truefold.attention_mask", memo, *arguments, on_cpu, elements)
 
     def _launch(self, group: Group) -> None:
         inputs = [self._memory(self._layouts[n].root) for n in group.inputs if n in self._layouts]

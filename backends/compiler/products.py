@@ -1,4 +1,4 @@
-"""Rewrites that let ATen's matrix products and attention take their fastest kernels."""
+"""Rewrites that let matrix products and attention take their fastest kernels."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from truefold.backends.compiler import tidy
 from truefold.backends.compiler.sizes import Sizes
 from truefold.compat.torch_internals import export
+from truefold.reductions.computation import is_one
 from truefold.symshape import known_true
 
 aten = torch.ops.aten
@@ -24,6 +25,15 @@ _WIDE = 1024
 def attention_mask(make: Node, operands: list[Node], dtype: torch.dtype) -> Any:
     """Stands in a graph for the runtime's step of this name."""
     raise NotImplementedError
+
+
+def broadcast_outer_products(graph: Graph) -> None:
+    """Makes a product of depth 1, such as a rotary embedding's angles, pointwise work."""
+    for target in (aten.matmul.default, aten.bmm.default, aten.mm.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            a, b = (each.meta["val"] for each in export.named_arguments(node).values())
+            if min(a.dim(), b.dim()) >= 2 and a.is_floating_point() and is_one(a.shape[-1]):
+                node.target = aten.mul.Tensor
 
 
 def pad_wide_outputs(
@@ -147,5 +157,6 @@ def _inspected(graph: Graph, mask: Node, dtype: torch.dtype, sizes: Sizes) -> tu
     make = graph.get_attr("mask")
     make.meta["graph"] = subgraph
     both = graph.call_function(attention_mask, (make, operands, dtype))
+    both.meta["elements"] = math.prod(sizes.shape(mask.meta["val"]) or ())
     additive, causal = (graph.call_function(operator.getitem, (both, i)) for i in range(2))
     return additive, causal

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -27,10 +28,22 @@ class Document:
 
     def to(self, device: torch.device) -> Document:
         """The same, with its tensors on `device`."""
+        if device.type == "cuda":
+            _reserve([t for t in self.tensors.values() if t.device != device], device)
         # A buffer made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
             tensors = {n: t.to(device, copy=t.is_inference()) for n, t in self.tensors.items()}
         return dataclasses.replace(self, tensors=tensors)
+
+
+def _reserve(tensors: list[torch.Tensor], device: torch.device) -> None:
+    """Leaves one block in torch's cache, to be cut into `tensors`.
+
+    Each would otherwise be rounded up by what is left of a block of its own, up to a megabyte.
+    """
+    large = sum(-(-t.nbytes // 512) * 512 for t in tensors if t.nbytes > 1 << 20)
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        torch.empty(large, dtype=torch.uint8, device=device)
 
 
 def encode(processed: Any) -> Document:

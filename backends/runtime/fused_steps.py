@@ -10,7 +10,12 @@ from typing import Any
 import torch
 
 from truefold.backends.runtime.errors import brief
-from truefold.backends.runtime.operators import Operation
+from truefold.backends.runtime.operators import Operation, resolve
+from truefold.compat.torch_internals import cuda_libraries
+
+_ATTENTION = "aten.scaled_dot_product_attention.default"
+# The CPU makes such a mask in less time than the GPU takes to load torch's kernels for it.
+_SMALL_MASK = 1 << 16
 
 
 class OffPlan(Exception):
@@ -22,6 +27,7 @@ def operations(device: torch.device) -> dict[str, Operation]:
         "truefold.launch": Operation(_launch),
         "truefold.conform": Operation(functools.partial(_conform, device)),
         "truefold.attention_mask": Operation(_attention_mask),
+        _ATTENTION: resolve(_ATTENTION)._replace(call=cuda_libraries.attention),
     }
 
 
@@ -56,13 +62,20 @@ def _conform(
 
 
 def _attention_mask(
-    memo: list[bool | None], make: Callable[..., Any], operands: Sequence[Any], dtype: torch.dtype
+    memo: list[bool | None],
+    make: Callable[..., Any],
+    operands: Sequence[Any],
+    dtype: torch.dtype,
+    make_on_cpu: Callable[..., Any] | None = None,
+    elements: int = 0,
 ) -> tuple[torch.Tensor | None, bool]:
     """Attention's `attn_mask` and `is_causal`, for a bool mask that depends on sizes alone.
 
     The first call at each size looks at the mask. If it hides nothing, or just the future, no
     later call builds it, and attention can take its fastest kernel.
     """
+    if not memo and make_on_cpu and elements <= _SMALL_MASK:
+        memo.append(_as_flag(*make_on_cpu(None, *operands)))
     if not memo or memo[0] is None:
         (mask,) = make(None, *operands)
         if not memo and not (mask.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -77,7 +77,7 @@ class Lane:
         point to them. Freed in a lasting pool, they are never unmapped, or given to a tensor.
         """
         with self._workspaces.allocating():
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            torch.cuda.current_blas_handle()
             tiny = torch.empty(8, 8, dtype=torch.bfloat16, device=self._device)
             torch.addmm(tiny[0], tiny, tiny)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,7 +21,10 @@ from truefold.backends.runtime.backend import BACKENDS, Backend, instantiate, ob
 from truefold.backends.runtime.document import Document
 from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, brief, reading
 from truefold.backends.runtime.signature import Signature
-from truefold.compat.torch_internals import aten_calls
+from truefold.compat.torch_internals import aten_calls, cuda_libraries
+
+# Such a model has matrix products, and takes long enough to load to hide the start of cuBLAS.
+_LARGE_MODEL_BYTES = 16 << 20
 
 
 class LoweredModule(torch.nn.Module):
@@ -269,10 +274,11 @@ def load(
             raise BackendUnavailableError(f"{os.fspath(path)}: {error}") from None
         _check_device(header.backend, backend, header.device)
         _available(header.backend, backend)
-        target = indexed(target)
-        processed = document.decode(file.document(progress).to(target))
-        module = LoweredModule(dataclasses.replace(header, device=target.type), processed, target)
-        module.prepare()
+        with _waking(target, file.weight_bytes):
+            stored, target = file.document(progress), indexed(target)
+            header = dataclasses.replace(header, device=target.type)
+            module = LoweredModule(header, document.decode(stored.to(target)), target)
+            module.prepare()
         return module
 
 
@@ -288,6 +294,19 @@ def check_method_names(names: Iterable[object]) -> None:
 def indexed(device: torch.device) -> torch.device:
     """`device` as a tensor on it would report it: "cuda" is the current GPU."""
     return torch.empty(0, device=device).device
+
+
+@contextlib.contextmanager
+def _waking(device: torch.device, weight_bytes: int) -> Iterator[None]:
+    """Starts a GPU that is not yet in use during the block. If it fails, its first use says why."""
+    with ThreadPoolExecutor(1) as pool:
+        if device.type == "cuda" and not torch.cuda.is_initialized():
+            index = torch.cuda.current_device() if device.index is None else device.index
+            gpu = torch.device("cuda", index)
+            pool.submit(lambda: torch.empty(1, device=gpu))
+            if weight_bytes >= _LARGE_MODEL_BYTES:
+                pool.submit(cuda_libraries.start_cublas, gpu)
+        yield
 
 
 def _available(name: str, backend: Backend) -> Backend:

@@ -71,8 +71,8 @@ class GraphCache:
             if self._sightings[key] >= self._patience:
                 del self._sightings[key]
                 large = sum(x.nbytes for x in _tensors(results)) >= _LARGE_RESULT_BYTES
-                halves = self._halves() if large else None
-                self._record(key, *(halves or (self._whole, None)), table, inputs)
+                head, tail = (self._halves() if large else None) or (self._whole, None)
+                self._record(key, head, tail, table, inputs)
             return results
 
     def clear(self) -> None:

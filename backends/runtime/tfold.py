@@ -107,6 +107,7 @@ class File:
                 {name: method["signature"] for name, method in methods.items()},
             )
             archive.check_limit(_PROGRAM, self.entries[_PROGRAM]["size"], MAX_PROGRAM_BYTES)
+            self.weight_bytes = natural(self.entries[_WEIGHTS]["size"])
         expected = {_PROGRAM, _WEIGHTS, *self._blobs}
         present = self._archive.names() - {_MANIFEST, _MANIFEST_HASH, "blobs/"}
         if missing := expected - (present & set(self.entries)):

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.backends.programs import BATCH, SEQ, export, layouts, lowered, operations
 from truefold import backends
 from truefold.backends.runtime import allowlist, operators
+from truefold.backends.runtime.program import Scope, link_halves
 from truefold.compat import versions
 from truefold.compat.torch_internals import aten_calls
 
@@ -319,6 +320,18 @@ def test_each_intermediate_is_freed_after_its_last_use():
     with Watch():
         module(x)
     assert most_alive == [0, 1, 1, 1, 1, 1]
+
+
+def test_a_block_can_be_cut_before_any_step():
+    def function(x, y):
+        low, high = (x @ y).aminmax(dim=0)
+        return low.sin() * y, x + high, low
+
+    args = torch.randn(2, 3, 3).unbind()
+    block = lowered(function, *args).processed_module["methods"]["forward"]
+    for last_steps in range(len(block["steps"]) + 1):
+        head, tail = link_halves(block, Scope({}, torch.device("cpu"), {}), last_steps)
+        torch.testing.assert_close(tail(None, *head(None, *args)), function(*args))
 
 
 def test_the_default_dtype_of_the_caller_does_not_reach_factories():

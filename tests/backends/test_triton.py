@@ -12,9 +12,10 @@ from torch.export import Dim
 
 from tests.backends import programs
 from tests.backends.programs import BATCH, SEQ, export, fused, kernels, layouts, lowered, report
+from tests.harness.process import run_python
 from truefold import backends, compat, symshape
 from truefold.backends.runtime import fused as runtime_half
-from truefold.backends.runtime import tfold
+from truefold.backends.runtime import fused_steps, tfold
 
 WIDTH = 16
 TEXT = {0: BATCH, 1: SEQ}
@@ -60,6 +61,7 @@ ONE_KERNEL = {
     "activations": lambda x, y: F.gelu(x) * F.silu(y) + F.gelu(y, approximate="tanh").sigmoid(),
     "several results": lambda x, y: (*(z := x - y).max(-1), *torch.var_mean(z, -1)),
     "rotary embedding": _rotary,
+    "an outer product": lambda x, y: (x[:, 0, :, None] @ y[:1, :1]).cos(),
     "views": _views,
     "sizes as numbers": lambda x, y: (x + y).sum(1) / x.shape[1] + x.shape[0] ** 0.5,
     "a reshape that must copy": lambda x, y: (x + y).transpose(1, 2).reshape(x.shape[0], -1),
@@ -246,7 +248,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize(("mask", "flag"), MASKS.values(), ids=MASKS)
-def test_attention_masks(kernel_device, mask, flag):
+def test_attention_masks(kernel_device, monkeypatch, mask, flag):
     def function(x):
         positions = torch.arange(x.shape[2])
         allowed = mask(positions[:, None], positions[None], x)
@@ -255,10 +257,48 @@ def test_attention_masks(kernel_device, mask, flag):
         return x
 
     module = fused(function, torch.ones(2, 2, 5, 8), dims=[{2: SEQ}])
-    for seq in (1, 2, 6, 6):
+    monkeypatch.setattr(fused_steps, "_SMALL_MASK", 6 * 6)  # The CPU looks at those up to this.
+    for seq in (1, 2, 6, 6, 7):
         check(module, function, torch.randn(2, 2, seq, 8), rtol=1e-3, atol=1e-3)
-    memos = [slot for slot in programs.handle(module)._tables[(6,)] if isinstance(slot, list)]
-    assert memos == ([] if flag == "not inspected" else [[flag]])
+    for seq in (6, 7):
+        memos = [slot for slot in programs.handle(module)._tables[(seq,)] if isinstance(slot, list)]
+        assert memos == ([] if flag == "not inspected" else [[flag]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "queries", "key_heads", "flash"),
+    [(16, 9, 4, True), (16, 9, 2, True), (12, 9, 4, False), (16, 3, 4, False)],
+    ids=["plain", "grouped", "ragged width", "causal and oblong"],
+)
+def test_small_attention_takes_the_flash_kernel(width, queries, key_heads, flash):
+    def function(q, k):
+        options = {"is_causal": True, "scale": 0.3, "enable_gqa": key_heads != 4}
+        return F.scaled_dot_product_attention(q, k, k, **options) * 2 + q
+
+    shapes = [(2, 4, queries, width), (2, key_heads, 9, width)]
+    args = [torch.randn(shape, device="cuda", dtype=torch.half) for shape in shapes]
+    module = fused(function, *args)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        found = module(*args)
+    chosen_by_torch = "aten::scaled_dot_product_attention" in {e.name for e in trace.events()}
+    assert chosen_by_torch != flash
+    torch.testing.assert_close(found, function(*args), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.gpu
+def test_starting_the_gpu_while_loading_leaves_only_the_weights(tmp_path):
+    model = nn.Linear(2048, 2049, bias=False)
+    lowered(model, torch.ones(1, 2048), backend="triton").save(tmp_path / "m.tfold")
+    code = f"""
+        import torch
+        from truefold.backends import runtime
+        module = runtime.load({str(tmp_path / "m.tfold")!r})
+        print(torch.cuda.memory_allocated(), module(torch.ones(1, 2048).cuda()).sum().item())
+    """
+    allocated, total = map(float, run_python(code).split())
+    assert allocated < model.weight.nbytes + (1 << 20)
+    assert total == pytest.approx(model.weight.sum().item(), abs=0.01)
 
 
 def test_merging_attentions_heads_makes_no_copy(kernel_device):
