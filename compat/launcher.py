@@ -26,8 +26,9 @@ _STREAM_OFFSET = struct.calcsize(_SHAPE)
 _START_EARLY = (ctypes.c_uint64 * 9)(6, 1)
 _EARLY_STARTS_IN_GRAPHS = 12030  # An older driver could not capture such a launch.
 
-# A buffer, and the address of each argument in it.
-_Frame = tuple["ctypes.Array[ctypes.c_uint64]", "ctypes.Array[ctypes.c_void_p]"]
+# A buffer, a pointer to it, and one to the address of each argument in it. `struct` is quickest
+# on a bytearray, and ctypes on pointers that it has already converted.
+_Frame = tuple[bytearray, object, object]
 
 
 def device_arch(device: int) -> str:
@@ -54,7 +55,8 @@ class CudaKernel:
         image = image_for(binary, device_arch(device))
         self.binary = binary
         self.device = device
-        self._function = driver.load_function(image, binary.entry, binary.shared_bytes, device)
+        function = driver.load_function(image, binary.entry, binary.shared_bytes, device)
+        self._function = ctypes.c_void_p.from_param(function.value)
         self._launch = driver.library().cuLaunchKernelEx
         self._stream = torch._C._cuda_getCurrentRawStream
         # With one GPU, a thread's context is the right one or none, and the driver tells us.
@@ -95,11 +97,11 @@ class CudaKernel:
             except IndexError:
                 frame = self._new_frame()
                 self._pack(frame[0], 0, *grid, *self._block, 0, 0, 0, *args, *last_args)
-            buffer, addresses = frame
+            buffer, config, addresses = frame
             pack(buffer, _STREAM_OFFSET, stream(device), attributes, count, *args)
             if other_devices:
                 self._submit(frame)
-            elif status := launch(buffer, function, addresses, None):
+            elif status := launch(config, function, addresses, None):
                 self._recover(status, frame)
             frames.append(frame)
 
@@ -110,14 +112,16 @@ class CudaKernel:
         for code in [*self._codes, *"Q" * self.binary.hidden_params]:
             layout += code
             offsets.append(struct.calcsize(layout) - struct.calcsize(code))
-        buffer = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
-        start = ctypes.addressof(buffer)
-        return buffer, (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        buffer = bytearray(struct.calcsize(layout))
+        config = ctypes.c_char.from_buffer(buffer)
+        start = ctypes.addressof(config)
+        addresses = (ctypes.c_void_p * len(offsets))(*(start + offset for offset in offsets))
+        return buffer, ctypes.byref(config), ctypes.byref(addresses)
 
     def _submit(self, frame: _Frame) -> None:
         if self._other_devices and torch._C._cuda_getDevice() != self.device:
             self._recover(driver.INVALID_CONTEXT, frame)
-        elif status := self._launch(frame[0], self._function, frame[1], None):
+        elif status := self._launch(frame[1], self._function, frame[2], None):
             self._recover(status, frame)
 
     def _recover(self, status: int, frame: _Frame) -> None:
@@ -126,5 +130,5 @@ class CudaKernel:
             if torch._C._cuda_getDevice() == self.device:
                 driver.adopt_if_none(self.device)
             with driver.on_device(self.device):
-                status = self._launch(frame[0], self._function, frame[1], None)
+                status = self._launch(frame[1], self._function, frame[2], None)
         driver.check(status, f"launching {self.binary.entry}")

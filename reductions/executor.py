@@ -82,20 +82,20 @@ def _runner(plan: Plan, inputs: int, device: torch.device) -> Runner:
 
     launch, pointers = steps[0]
     direct = tuple((buffer, 0) for buffer in range(inputs + count))
-    if len(steps) > 1 or pointers != direct or count not in (1, 2):
+    if inputs != 1 or len(steps) > 1 or pointers != direct or count not in (1, 2):
         return run
 
     # On a small tensor the loops above cost a tenth of the call, and most plans need none.
     first, last = allocators[0], allocators[-1]
 
-    def run_one(*addresses: int) -> tuple[torch.Tensor, ...]:
+    def run_one(address: int) -> tuple[torch.Tensor, ...]:
         out = first()
-        launch(*addresses, out.data_ptr())
+        launch(address, out.data_ptr())
         return (out,)
 
-    def run_two(*addresses: int) -> tuple[torch.Tensor, ...]:
+    def run_two(address: int) -> tuple[torch.Tensor, ...]:
         a, b = first(), last()
-        launch(*addresses, a.data_ptr(), b.data_ptr())
+        launch(address, a.data_ptr(), b.data_ptr())
         return a, b
 
     return run_one if count == 1 else run_two
