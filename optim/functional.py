@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.compat.torch_internals import optimizer_sharding as sharding
+from truefold.compat.torch_internals import sharding
 from truefold.optim import capture, stateless
 from truefold.optim import differentiable as autograd_route
 from truefold.optim.operands import Operands, Scaling, Structure

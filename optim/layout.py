@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from truefold.compat.torch_internals.optimizer_sharding import Shard
+from truefold.compat.torch_internals.sharding import Shard
 
 
 class Dim(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.compat.torch_internals.optimizer_sharding import Shard, Spread
+from truefold.compat.torch_internals.sharding import Shard, Spread
 from truefold.optim import layout, rounding
 from truefold.optim.kernels import TYPES, Variant
 from truefold.optim.operands import Entry, Operands, Slots

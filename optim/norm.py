@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from truefold.compat.torch_internals.optimizer_sharding import Spread, sum_across
+from truefold.compat.torch_internals.sharding import Spread, sum_across
 from truefold.optim import aten, capture
 from truefold.optim.launches import NormLaunch
 from truefold.optim.member import Member

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.compat.torch_internals import optimizer_sharding as sharding
+from truefold.compat.torch_internals import sharding
 from truefold.optim import capture, options, shared_values, stateless
 from truefold.optim import differentiable as autograd_route
 from truefold.optim.operands import Operands, Scaling, gather, gather_traceably

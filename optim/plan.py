@@ -19,7 +19,7 @@ from torch import Tensor
 from truefold import compat
 from truefold.compat import routes
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.compat.torch_internals.optimizer_sharding import Shard
+from truefold.compat.torch_internals.sharding import Shard
 from truefold.optim import aten, options
 from truefold.optim.launches import UpdateLaunch
 from truefold.optim.member import Member, describe

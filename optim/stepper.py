@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from truefold.compat.torch_internals import optimizer_sharding as sharding
-from truefold.compat.torch_internals.optimizer_sharding import Shard
+from truefold.compat.torch_internals import sharding
+from truefold.compat.torch_internals.sharding import Shard
 from truefold.optim import capture
 from truefold.optim.operands import Operands
 from truefold.optim.options import SCALARS

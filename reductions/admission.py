@@ -11,7 +11,7 @@ import torch
 from truefold.compat import routes
 from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
-from truefold.compat.torch_internals.optimizer_sharding import dtensor_classes
+from truefold.compat.torch_internals.sharding import dtensor_classes
 from truefold.reductions.computation import Computation
 from truefold.reductions.expression import COMPUTE_TYPES
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from truefold.compat.torch_internals.optimizer_sharding import shard_of
+from truefold.compat.torch_internals.sharding import shard_of
 from truefold.reductions import (
     adjoint,
     admission,

@@ -1,4 +1,4 @@
-"""What an optimizer needs of a DTensor: its local shard, and where that lies in the whole."""
+"""What we need of a DTensor: its local shard, and where that lies in the whole."""
 
 from __future__ import annotations
 
