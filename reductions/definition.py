@@ -111,7 +111,7 @@ class Definition:
         if kinds != [field.dtype for field in a]:
             raise ValueError(
                 f"{self.name}: combine gave a state of {kinds}, "
-                f"but lift gives {[field.dtype for field in a]}"
+                f"but lift gives {[field.dtype for field in a]}; a state is a tuple, even of one"
             )
         return merged
 

@@ -35,6 +35,8 @@ def check_laws(
     Raises:
         AssertionError: A law fails. The message names it, and gives states that show it.
     """
+    if not isinstance(reduction, Defined):
+        raise TypeError(f"check_laws takes what define returns, got {reduction!r}")
     if samples < 1:
         raise ValueError(f"check_laws needs at least one sample, got {samples}")
     definition = reduction._definition

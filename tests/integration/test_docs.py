@@ -35,12 +35,22 @@ def run_page(page, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES[1:] if "```python" in page.read_text()],
+    ids=lambda page: page.name,
 )
 def test_the_python_of_a_page_runs(page, tmp_path):
     assert script_of(page.read_text()).strip()
     done = run_page(page, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_block_of_the_readme_stands_alone(tmp_path):
+    blocks = [each[3] for each in FENCED.finditer(PAGES[0].read_text()) if each[2] == "python"]
+    page = tmp_path / "alone.md"
+    page.write_text("".join(f"```python\nexec({block!r}, {{}})\n```\n" for block in blocks))
+    done = run_page(page, tmp_path)
+    assert blocks and done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_wrong_block_fails_at_its_line_and_sees_the_blocks_before_it(tmp_path):

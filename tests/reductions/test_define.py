@@ -98,6 +98,11 @@ def test_a_broken_law_is_named(reduction, law):
         reductions.check_laws(reduction)
 
 
+def test_only_a_defined_reduction_has_laws_to_check():
+    with pytest.raises(TypeError, match="takes what define returns"):
+        reductions.check_laws(reductions.sum)
+
+
 @pytest.mark.parametrize(
     ("reduction", "message"),
     [
