@@ -18,7 +18,9 @@ from truefold.compat.kernel import KernelSource, Param
 
 OPERATIONS = ("argmax", "max", "sum", "var_mean", "logsumexp", "softmax")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-SHAPES: list[tuple[tuple[int, ...], int | None]] = [
+# The sizes, the reduced dim, and perhaps the dim that is contiguous in place of the last.
+Geometry = tuple[tuple[int, ...], int | None] | tuple[tuple[int, ...], int, int]
+SHAPES: list[Geometry] = [
     ((1028, 1028), 1),
     ((1, 131072), 1),
     ((64, 131072), 1),
@@ -31,8 +33,8 @@ SHAPES: list[tuple[tuple[int, ...], int | None]] = [
     ((16, 21, 512, 512), 1),
     ((2**27,), None),
 ]
-# Shapes that the rule was not written for: odd, narrow, and between its thresholds.
-OTHER_SHAPES: list[tuple[tuple[int, ...], int | None]] = [
+# Awkward ones: odd, narrow, between the rule's thresholds, transposed and channels-last.
+OTHER_SHAPES: list[Geometry] = [
     ((8388608, 5), 1),
     ((2000000, 33), 1),
     ((524288, 256), 1),
@@ -44,6 +46,11 @@ OTHER_SHAPES: list[tuple[tuple[int, ...], int | None]] = [
     ((20001, 4097), 0),
     ((16000000, 3), 0),
     ((256, 512, 768), 1),
+    ((130000, 513), 1),
+    ((65536, 256, 3), 1),
+    ((64, 1000000), 0),
+    ((4096, 16384), 0, 0),
+    ((16, 21, 512, 512), 1, 1),
 ]
 
 # The shared memory of one multiprocessor of an H100. A longer row is read twice by softmax.
@@ -68,17 +75,20 @@ class Case:
     dtype: str
     shape: tuple[int, ...]
     dim: int | None
+    inner: int = -1
 
     @property
     def label(self) -> str:
-        return f"{' x '.join(map(str, self.shape))}, {'all' if self.dim is None else self.dim}"
+        sizes = " x ".join(map(str, self.shape))
+        order = "" if self.inner < 0 else f" with dim {self.inner} contiguous"
+        return f"{sizes}{order}, {'all' if self.dim is None else self.dim}"
 
     @property
     def input_bytes(self) -> int:
         return math.prod(self.shape) * torch.finfo(DTYPES[self.dtype]).bits // 8
 
     def tensor(self, device: str = "cuda") -> torch.Tensor:
-        return _tensor(self.shape, self.dtype, device)
+        return _last_tensor(self.shape, self.inner, self.dtype, device)
 
     def function(self, module: Any = reductions) -> Callable[[torch.Tensor], Any]:
         """The call, of our function or of torch's."""
@@ -87,7 +97,7 @@ class Case:
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that this call must read, and write."""
-        x, dim = torch.empty(self.shape, dtype=DTYPES[self.dtype], device="meta"), self.dim or 0
+        x, dim = _tensor(self.shape, self.inner, self.dtype, "meta"), self.dim or 0
         results = self.function(torch)(x)
         results = [results] if isinstance(results, torch.Tensor) else results
         row_bytes = self.shape[dim] * (x.element_size() if x.stride(dim) == 1 else _SECTOR_BYTES)
@@ -99,18 +109,19 @@ class Case:
         return _floor(*self.traffic())
 
 
-def cases(
-    shapes: list[tuple[tuple[int, ...], int | None]], operations: tuple[str, ...] = OPERATIONS
-) -> list[Case]:
+def cases(shapes: list[Geometry], operations: tuple[str, ...] = OPERATIONS) -> list[Case]:
     return [
-        Case(operation, dtype, shape, dim)
-        for (shape, dim), dtype, operation in itertools.product(shapes, DTYPES, operations)
+        Case(operation, dtype, *geometry)
+        for geometry, dtype, operation in itertools.product(shapes, DTYPES, operations)
     ]
 
 
-@functools.lru_cache(maxsize=1)
-def _tensor(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
-    return torch.randn(shape, dtype=DTYPES[dtype], device=device)
+def _tensor(shape: tuple[int, ...], inner: int, dtype: str, device: str) -> torch.Tensor:
+    in_memory = torch.empty(shape, device="meta").movedim(inner, -1).shape
+    return torch.randn(in_memory, dtype=DTYPES[dtype], device=device).movedim(-1, inner)
+
+
+_last_tensor = functools.lru_cache(maxsize=1)(_tensor)
 
 
 @functools.cache

@@ -158,7 +158,8 @@ class Addresser:
             pointer, size = self._row_pointers[access], ITEM_BYTES[dtype]
             address = f"{pointer}.to(tl.int64)"
             if head is None:
-                text = f"((0 - {address} // {size}) & {width - 1}).to({TYPES[self.index_dtype][1]})"
+                text = f"((0 - {address} // {size}) & {self.tile.peel - 1})"
+                text += f".to({TYPES[self.index_dtype][1]})"
                 head = writer.let("head", text, self.index_dtype, Shape())
             unit = min(16, width * size)
             aligned = f"({address} + {writer.text(head)} * {size}) // {unit} * {unit}"
@@ -171,7 +172,7 @@ class Addresser:
 
     def ends(self, head: Node, middle: Node, valid: Node) -> Place:
         """The block that holds both ragged ends of a peeled row."""
-        lane = self.arange(Shape(lanes=2 * self.tile.vector))
+        lane = self.arange(Shape(lanes=2 * self.tile.peel))
         index = self.writer.keep("end", where(lane < head, lane, lane + middle))
         valid = self.writer.keep("in_ends", (index < self.length) & valid)
         return Place(Reach.LANE, index, valid, self.rows)

@@ -26,7 +26,8 @@ class Tile:
         across_rows: Those neighbours belong to different rows.
         looped: A row is walked `unroll` blocks at a time. If not, they hold all of it.
         split: Several programs share a row, and leave partial states for the next kernel.
-        peel: Rows start unaligned. Their ragged ends are taken apart from an aligned middle.
+        peel: If not 0, rows start unaligned. Their ragged ends are taken apart from a middle
+            that starts at a multiple of this many elements.
     """
 
     rows: int
@@ -37,14 +38,13 @@ class Tile:
     across_rows: bool = False
     looped: bool = False
     split: bool = False
-    peel: bool = False
+    peel: int = 0
 
-    @property
-    def merging(self) -> Tile:
+    def merging(self, lane_by_lane: bool) -> Tile:
         """The tile of a kernel that only merges partial states. Its time is all latency."""
         rows = max(1, self.rows // 8) if self.rows > 16 else 1
-        lanes = self.lanes if self.lanes <= 32 else 512 // rows
-        return replace(self, rows=rows, lanes=lanes, unroll=1, warps=4, vector=1, peel=False)
+        lanes = self.lanes if lane_by_lane else 512 // rows
+        return replace(self, rows=rows, lanes=lanes, unroll=1, warps=4, vector=1, peel=0)
 
     @property
     def schedule(self) -> ScheduleName:

@@ -61,15 +61,21 @@ def partial_states(stores: Sequence[tuple[int, Node]]) -> list[tuple[Node, int]]
     return [(fold, i) for stage in stages(stores) for fold in stage for i in range(len(fold.args))]
 
 
+def is_lane_by_lane(stores: Sequence[tuple[int, Node]], tl_reduce: bool) -> bool:
+    """Whether some fold must meet a block's lanes one at a time."""
+    return not tl_reduce and any(not fold.detail.fold for each in stages(stores) for fold in each)
+
+
 @functools.lru_cache(maxsize=1024)
 def generate(blueprint: Blueprint) -> tuple[Generated, ...]:
     """The kernels, in the order in which they run."""
     kernels, tile = [_Kernel(blueprint)], blueprint.tile
+    merging = tile.merging(is_lane_by_lane(blueprint.stores, blueprint.tl_reduce))
     for stage in stages(blueprint.stores):
         kernels[-1].fold(stage)
         if tile.split:
             only_merges = kernels[-1].is_last_sweep(stage)
-            kernels.append(_Kernel(replace(blueprint, tile=tile.merging if only_merges else tile)))
+            kernels.append(_Kernel(replace(blueprint, tile=merging if only_merges else tile)))
     kernels[-1].store()
     return tuple(kernel.finish(number, len(kernels)) for number, kernel in enumerate(kernels))
 
@@ -114,7 +120,7 @@ class _Kernel:
         for fold, run in runs.items():
             widths = [(tile.lanes, run)]
             if tile.peel:
-                widths.append((2 * tile.vector, [self._lifted(fold, self._ends)]))
+                widths.append((2 * tile.peel, [self._lifted(fold, self._ends)]))
             length = None if tile.split else self._at.length
             self._states[fold] = self._folder.across_lanes(fold.detail, widths, in_order, length)
             if tile.split:

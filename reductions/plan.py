@@ -110,9 +110,11 @@ def _workload(computation: Computation, layout: Layout) -> schedule.Workload:
         if any(layout.moves(access, axis) for axis in layout.reduced)
     ]
     return schedule.Workload(
-        sweeps=len(stages) + bool(elementwise),
+        stages=len(stages),
+        stores_elements=bool(elementwise),
         state_bytes=sum(ITEM_BYTES[arg.dtype] for fold in folds for arg in fold.args),
-        lane_by_lane=not compat.features().tl_reduce and any(not f.detail.fold for f in folds),
+        lane_by_lane=generator.is_lane_by_lane(computation.stores, compat.features().tl_reduce),
+        crosswise=any(layout.is_dense(a, axis) for a in elementwise for axis in layout.kept[:1]),
     )
 
 
@@ -143,7 +145,7 @@ def _operands(computation: Computation, layout: Layout, tile: Tile) -> tuple[Ope
         inputs = len(computation.inputs)
         name = f"in{access.buffer}" if access.buffer < inputs else f"out{access.buffer - inputs}"
         dtype = computation.spec(access.buffer).dtype
-        peeled = tile.peel and _in_phase(layout, number, ITEM_BYTES[dtype], tile.vector)
+        peeled = tile.peel > 0 and _in_phase(layout, number, ITEM_BYTES[dtype], tile.vector)
         operands.append(Operand(name, dtype, steps, vectors, peeled))
     return tuple(operands)
 

@@ -19,6 +19,7 @@ from truefold.reductions.layout import Layout
 PROCESSORS = 132
 
 _VECTOR_BYTES = 16
+_LINE_BYTES = 128
 _UNROLLED = 8
 _SHORT_ROW = 512
 _MAX_SPLITS = 2048
@@ -31,14 +32,23 @@ class Workload:
     """What the rule needs to know of the expression.
 
     Attributes:
-        sweeps: How many times each element is visited.
+        stages: How many folds in a row need the result of the one before.
+        stores_elements: Some output has a value for each element.
         state_bytes: The size of all the folds' states for one row.
         lane_by_lane: Some fold must meet a block's lanes one at a time, so they should be few.
+        crosswise: An output has its neighbours in different rows, where the leader has not.
     """
 
-    sweeps: int
+    stages: int
+    stores_elements: bool
     state_bytes: int
     lane_by_lane: bool
+    crosswise: bool
+
+    @property
+    def sweeps(self) -> int:
+        """How many times each element is visited."""
+        return self.stages + self.stores_elements
 
     @property
     def is_light(self) -> bool:
@@ -80,6 +90,8 @@ def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
     if work.lane_by_lane and layout.length > 128:
         tile = Tile(_rows(layout, 16), 32, 4, 4, _vector(layout, False), looped=True)
         return _split(tile, layout, work, 8 * processors)
+    if work.crosswise:
+        return _transposing(layout, work, processors)
     if layout.length <= _SHORT_ROW:
         return _short_rows(layout, work), 1
     return _long_rows(layout, work, processors)
@@ -97,35 +109,58 @@ def _unrolled(layout: Layout) -> Tile:
 def _short_rows(layout: Layout, work: Workload) -> Tile:
     """A few threads to a row, each with many of its elements, so that little crosses lanes."""
     block = _power_of_two(layout.length, 4)
-    # Half a vector reads as fast here, and serves twice as many lengths.
-    halved = layout.item_bytes < 4 and block > _UNROLLED
-    vector = _vector(layout, False, (_VECTOR_BYTES // layout.item_bytes // (1 + halved),))
+    # In a narrow type four elements read as fast as a whole vector, and serve more lengths.
+    narrow = layout.item_bytes < 4 and block > _UNROLLED
+    vector = _vector(layout, False, (4 if narrow else _VECTOR_BYTES // layout.item_bytes,))
     if work.sweeps > 1:
         # The cache does not merge stores as it does loads, so a row needs neighbouring threads.
-        threads = min(32, max(min(block // vector, 2), block // (4 * vector)))
+        unroll = 8 if narrow and vector == 1 and block > 16 else 4
+        threads = min(32, max(min(block // vector, 2), block // (unroll * vector)))
         rows_each = max(1, 16 * threads // block) if vector > 1 else 2 if block <= 8 else 1
     elif vector > 1:
-        threads = max(min(block // vector, 2), block * layout.item_bytes // 64)
-        rows_each = 1 if work.is_heavy and block > 16 else 2
-    elif block <= _UNROLLED and layout.kept:
-        return _unrolled(layout)
+        threads = max(min(block // vector, 2), block * max(layout.item_bytes, 2) // 64)
+        rows_each = 1 if block > (16 if work.is_heavy else 256) else 2
     else:
-        lanes = 2 if block <= 64 else 8
-        return Tile(_rows(layout, 256 // lanes), lanes, 8, 4, looped=True)
+        return _unrolled(layout) if block <= _UNROLLED and layout.kept else _scalars(layout, work)
     lanes = threads * vector
     return Tile(_rows(layout, 128 // threads * rows_each), lanes, block // lanes, 4, vector)
+
+
+def _scalars(layout: Layout, work: Workload) -> Tile:
+    """Unaligned rows, one element to a load. A loop wastes less on padding than a block would."""
+    if layout.item_bytes >= 4:
+        lanes, rows_each = 2 if layout.length <= 64 else 8, 2
+    else:
+        lanes = min(8, _power_of_two(layout.length, 32) // 32) if layout.length <= 1024 else 16
+        rows_each = 2 if lanes == 1 or work.is_heavy else 1
+    return Tile(_rows(layout, 128 // lanes * rows_each), lanes, 8, 4, looped=True)
+
+
+def _transposing(layout: Layout, work: Workload, processors: int) -> Choice:
+    """A tile that is wide both ways, so that loads and stores each move whole sectors."""
+    vector = _vector(layout, False)
+    if layout.length > 256:
+        tile = Tile(_rows(layout, 16), 256, 2, 16, vector, looped=True)
+        return _split(tile, layout, work, 2 * processors)
+    block = _power_of_two(layout.length, 32)
+    rows, unroll = _rows(layout, 128 if block == 32 else 32), 4 if vector > 1 else 8
+    return Tile(rows, block // unroll, unroll, 8 if block == 256 else 4, min(vector, 8)), 1
 
 
 def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     full = _VECTOR_BYTES // layout.item_bytes
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
-    peel = dense and _vector(layout, False, (full,)) == 1
+    peel = full if dense and _vector(layout, False, (full,)) == 1 else 0
     vector = full if peel else _vector(layout, False)
     per_thread = max(vector, 4)
     if layout.length <= (16384 if work.sweeps > 1 else 4096 if work.is_heavy else 2048):
         block = _power_of_two(layout.length, 1024)
         warps = min(32, max(1, block // (128 * per_thread)))
         # Padding costs instructions, which only narrow types are short of.
+        costly = peel > 4 and work.sweeps == 1 and (block == 1024 or not work.is_light)
+        many = layout.known(layout.rows >= 64 * processors)
+        if costly and many and 16 * layout.length <= 11 * block:
+            return _scalars(layout, work), 1
         tight = vector > 4 and not peel and block not in (2048, 4096)
         unroll = 3 if tight and 4 * layout.length <= 3 * block else 4
         # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
@@ -134,7 +169,8 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     few = layout.known(layout.rows * layout.length <= 256 * processors * per_thread)
     if few and work.sweeps == 1 and layout.length > _ONE_LAUNCH:
         # All of it is one block for each program, so unrolling would only lengthen the code.
-        tile = Tile(1, 128 * per_thread, 1, 4, vector, looped=True, peel=peel)
+        vector = min(vector, 4) if work.is_heavy and not peel else vector
+        tile = Tile(1, 128 * max(vector, 4), 1, 4, vector, looped=True, peel=peel)
         return _split(tile, layout, work, 2 * processors)
     if work.sweeps > 1:
         # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
@@ -143,6 +179,11 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     else:
         warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
     unroll = 8 if work.is_heavy and work.sweeps == 1 and vector > 4 else 4
+    if peel and work.stores_elements:
+        # Stores are slow where two warps share a cache line, and more so over what was just read.
+        peel *= _LINE_BYTES // _VECTOR_BYTES
+        if not work.stages and layout.length >= 4096 * per_thread:
+            warps, unroll = 32, 1
     tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)
     if few and layout.length <= _ONE_LAUNCH:
         return tile, 1
@@ -161,6 +202,12 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         if layout.item_bytes < 4:
             return Tile(256, 1, 4, 4, vector, across_rows=True, looped=True), 1
         return Tile(_rows(layout, 64), 4, 4 if layout.length <= 16 else 8, 4, vector, True), 1
+    if len(layout.kept) > 1 and layout.known(layout.kept[0].size < 32) and layout.length > 32:
+        return _narrow_columns(layout, work, processors, vector)
+    if work.sweeps > 1 and vector > 1 and layout.length <= 256:
+        # Few enough rows that the second sweep finds them in the cache.
+        warps = 4 if layout.item_bytes < 4 or layout.length <= 64 else 8
+        return Tile(_rows(layout, 64), 2 * warps, 8, warps, vector, True, looped=True), 1
     if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
         return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
     if vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64):
@@ -173,7 +220,21 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
     # As many warps as a multiprocessor holds at once, which the state's registers limit.
     resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
+    if work.sweeps > 1 and rows == 64 and layout.item_bytes < 4:
+        # In the second sweep each program merges all the splits of its rows, so they must be few.
+        resident = 16 if layout.known(layout.rows <= 2048) else resident
     return _split(tile, layout, work, resident // warps * processors)
+
+
+def _narrow_columns(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:
+    """A batch of matrices with few columns. A warp stays within one or two of them."""
+    if vector > 1:
+        tile = Tile(_rows(layout, 16), 16, 8, 1, vector, across_rows=True, looped=True)
+    elif work.sweeps > 1 and layout.known(layout.kept[0].size > 8):
+        tile = Tile(_rows(layout, 32), 32, 4, 8, looped=True)
+    else:
+        tile = Tile(_rows(layout, 16), 8, 8, 4, across_rows=True, looped=True)
+    return _split(tile, layout, work, 32 // tile.warps * processors)
 
 
 def _outer_product(layout: Layout, work: Workload, processors: int) -> Choice:
@@ -247,6 +308,7 @@ def forced(name: ScheduleName, block: int = 16) -> contextlib.AbstractContextMan
         lanes = (_power_of_two(layout.length, 8) if name == "persistent" else block) // 2
         split = name == "split" or (name == "column" and layout.length > 2 * block)
         rows, looped = 1 if peel else _rows(layout, 4), name != "persistent"
-        return Tile(rows, lanes, 2, 1, 4 if peel else vector, across_rows, looped, split, peel), 3
+        vector = 4 if peel else vector
+        return Tile(rows, lanes, 2, 1, vector, across_rows, looped, split, 8 * peel), 3
 
     return using(rule)

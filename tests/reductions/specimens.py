@@ -23,6 +23,8 @@ MORE_REGIMES = {
     "one wide row": ("persistent", (2048,), 0),
     "one small split row": ("split", (70_000,), 0),
     "short columns": ("column", (5, 21, 64, 1024), 1),
+    "odd short rows": ("looped", (700, 13), 1),
+    "narrow columns": ("column", (40, 300, 3), 1),
     "odd columns": ("column", (9, 70, 51), 1),
 }
 
@@ -74,6 +76,8 @@ class Specimen(NamedTuple):
 
     @property
     def schedule(self):
+        if (self.kind, self.regime) == ("softmax", "odd short rows"):
+            return "persistent"
         return None if self.is_narrow and self.regime not in REGIMES else self.geometry[0]
 
     def check(self):
@@ -100,8 +104,11 @@ def composites(device):
     logits, target = torch.randn(50, 50257, device=device), torch.arange(50, device=device)
     norm = reductions.fuse(lambda x, w: torch.layer_norm(x.tanh(), [24], w, w))
     nearest = reductions.fuse(lambda x, c: (x[:, None] - c).square().sum(-1).amin(-1))
+    across = reductions.fuse(lambda x: x.t().softmax(0))
     return {
         "layer_norm": (norm, (x, centroids[0])),
+        "transposed_short": (across, (x,)),
+        "transposed_long": (across, (logits,)),
         "nearest": (nearest, (x, centroids)),
         "cross_entropy": (reductions.cross_entropy, (logits, target)),
     }

@@ -30,7 +30,7 @@ def with_rotating_types():
 
 @needs_triton
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("specimen", with_rotating_types(), ids=str)
+@pytest.mark.parametrize("specimen", list(with_rotating_types()), ids=str)
 def test_it_compiles(specimen, arch):
     kernels = reductions.precompile(specimen.function, specimen.meta, arch=arch)
     assert len(kernels) == (2 if specimen.regime in ("split", "column") else 1)

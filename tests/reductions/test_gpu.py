@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.reductions import specimens
-from tests.reductions.checks import assert_equal, check_against_torch, on_kernel
+from tests.reductions.checks import assert_equal, check_against_torch, on_kernel, tricky
 from truefold import reductions
 from truefold.reductions import executor
 
@@ -39,6 +39,23 @@ def test_every_thread_measures_a_variance_from_one_anchor(shape, dim):
     torch.testing.assert_close(on_kernel(reductions.var, x, dim), x.double().var(dim).float())
     constant = x.narrow(dim, 0, 1).div(3).expand(shape).contiguous()
     assert not on_kernel(reductions.var, constant, dim).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        *(((9000, length), 1) for length in (31, 33, 77, 601, 1101, 2049)),
+        *(((50, 300, width), 1) for width in (8, 21)),
+        ((2, 70000, 16), 1),
+        ((64, 1000), 0),
+        ((200, 1000), 0),
+        ((70, 40001), 1),
+    ],
+)
+def test_the_tiles_for_odd_and_narrow_shapes(shape, dim, dtype):
+    for name in ("argmax", "var_mean", "softmax"):
+        check_against_torch(name, tricky(name, shape, dim, dtype, "cuda"), dim)
 
 
 def test_more_than_2_31_elements(form):

@@ -3,12 +3,13 @@
 import doctest
 import math
 import random
+import re
 
 import pytest
 import torch
 
 from tests.reductions import specimens
-from tests.reductions.checks import on_kernel
+from tests.reductions.checks import check_against_torch, on_kernel
 from truefold import compat, reductions
 from truefold.compat import compiler, routes
 from truefold.reductions import (
@@ -52,6 +53,24 @@ def test_scratch_is_under_a_hundredth_of_the_input(name):
     plans = [(plan(name, s, dim), s) for s in shapes for dim in (0, 1) if s[dim] > 1]
     assert any(each.scratch_bytes for each, _ in plans)
     assert all(each.scratch_bytes < 2 * math.prod(shape) / 100 for each, shape in plans)
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "schedule"),
+    [(130, 21, "persistent"), (40, 200, "persistent"), (20, 600, "looped"), (9, 5000, "split")],
+)
+def test_softmax_across_the_layout_takes_many_rows_at_once(kernel_device, rows, length, schedule):
+    x = torch.randn(rows, length, device=kernel_device).t()
+    check_against_torch("softmax", x, 0, schedule=schedule)
+    together = re.search(r"(\d+) to a program", reductions.explain(reductions.softmax, x, 0).source)
+    assert int(together[1]) >= 16
+
+
+@pytest.mark.parametrize("offset", [0, 1, 31])
+def test_long_rows_are_stored_from_the_start_of_a_cache_line(kernel_device, offset):
+    x = torch.randn(offset + 2 * 16411, device=kernel_device)[offset:].view(2, -1)
+    check_against_torch("softmax", x, 1, schedule="looped")
+    assert "& 31)" in reductions.explain(reductions.softmax, x, 1).source
 
 
 def test_offsets_past_32_bits_are_wide():
