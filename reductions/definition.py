@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import dispatch
-from truefold.reductions import admission, executor, gradients, lowering, tracing
+from truefold.reductions import admission, executor, gradients, reduction_rules, tracing
 from truefold.reductions.admission import NoKernel
 from truefold.reductions.catalog import result_sizes
 from truefold.reductions.computation import Computation, TensorSpec
@@ -209,7 +209,7 @@ class Definition:
         self, trace: tracing.Trace, x: Tensor, dims: tuple[int, ...], keepdim: bool
     ) -> list[Tensor]:
         reduction, _, kinds = self.record(x.dtype)
-        results = lowering.reduce(
+        results = reduction_rules.reduce(
             Site(self.name, tuple(x.shape), dims),
             trace.lazy(x, self.name),
             lambda row, value: row.fold(reduction, value, row.position()),

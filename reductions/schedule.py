@@ -151,21 +151,29 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     full = _VECTOR_BYTES // layout.item_bytes
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
     peel = full if dense and _vector(layout, False, (full,)) == 1 else 0
-    vector = full if peel else _vector(layout, False)
-    per_thread = max(vector, 4)
+    vector = peel or _vector(layout, False)
     if layout.length <= (16384 if work.sweeps > 1 else 4096 if work.is_heavy else 2048):
-        block = _power_of_two(layout.length, 1024)
-        warps = min(32, max(1, block // (128 * per_thread)))
-        # Padding costs instructions, which only narrow types are short of.
-        costly = peel > 4 and work.sweeps == 1 and (block == 1024 or not work.is_light)
-        many = layout.known(layout.rows >= 64 * processors)
-        if costly and many and 16 * layout.length <= 11 * block:
-            return _scalars(layout, work), 1
-        tight = vector > 4 and not peel and block not in (2048, 4096)
-        unroll = 3 if tight and 4 * layout.length <= 3 * block else 4
-        # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
-        rows = _rows(layout, 4) if warps == 1 and work.sweeps == 1 and not peel else 1
-        return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel), 1
+        return _whole_rows(layout, work, processors, vector, peel), 1
+    return _looped(layout, work, processors, vector, peel)
+
+
+def _whole_rows(layout: Layout, work: Workload, processors: int, vector: int, peel: int) -> Tile:
+    block = _power_of_two(layout.length, 1024)
+    warps = min(32, max(1, block // (128 * max(vector, 4))))
+    # Padding costs instructions, which only narrow types are short of.
+    costly = peel > 4 and work.sweeps == 1 and (block == 1024 or not work.is_light)
+    many = layout.known(layout.rows >= 64 * processors)
+    if costly and many and 16 * layout.length <= 11 * block:
+        return _scalars(layout, work)
+    tight = vector > 4 and not peel and block not in (2048, 4096)
+    unroll = 3 if tight and 4 * layout.length <= 3 * block else 4
+    # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
+    rows = _rows(layout, 4) if warps == 1 and work.sweeps == 1 and not peel else 1
+    return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel)
+
+
+def _looped(layout: Layout, work: Workload, processors: int, vector: int, peel: int) -> Choice:
+    per_thread = max(vector, 4)
     few = layout.known(layout.rows * layout.length <= 256 * processors * per_thread)
     if few and work.sweeps == 1 and layout.length > _ONE_LAUNCH:
         # All of it is one block for each program, so unrolling would only lengthen the code.

@@ -19,7 +19,8 @@ from truefold.backends.compiler.lowering import lower
 from truefold.backends.compiler.problems import LoweringError
 from truefold.backends.runtime.backend import BACKENDS
 from truefold.backends.runtime.errors import BackendUnavailableError
-from truefold.backends.runtime.module import LoweredModule, load
+from truefold.backends.runtime.loading import load
+from truefold.backends.runtime.module import LoweredModule
 from truefold.compat.torch_internals import export
 
 _MAX_BATCH = 300

@@ -2,7 +2,8 @@
 
 from truefold.backends.runtime.backend import Backend, MethodCompileSpec, register_backend
 from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, InputError
-from truefold.backends.runtime.module import LoweredModule, load
+from truefold.backends.runtime.loading import load
+from truefold.backends.runtime.module import LoweredModule
 
 __all__ = [
     "Backend",

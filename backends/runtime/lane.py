@@ -43,9 +43,12 @@ class Lane:
             finally:
                 self._finished.record(caller)
 
-    def drain(self) -> None:
-        """Waits until the GPU has finished the earlier turns."""
-        self._finished.synchronize()
+    @contextlib.contextmanager
+    def drained(self) -> Iterator[None]:
+        """A block in which no graph is running."""
+        with self._lock:
+            self._finished.synchronize()
+            yield
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -1,16 +1,14 @@
-"""`LoweredModule`, and `load`."""
+"""`LoweredModule`: what `lower` and `load` give."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +17,9 @@ from truefold.backends.runtime import document, tfold
 from truefold.backends.runtime.archive import Progress
 from truefold.backends.runtime.backend import BACKENDS, Backend, instantiate, obstacle
 from truefold.backends.runtime.document import Document
-from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, brief, reading
+from truefold.backends.runtime.errors import BackendUnavailableError, brief
 from truefold.backends.runtime.signature import Signature
-from truefold.compat.torch_internals import aten_calls, cuda_libraries
-
-# Such a model has matrix products, and takes long enough to load to hide the start of cuBLAS.
-_LARGE_MODEL_BYTES = 16 << 20
+from truefold.compat.torch_internals import aten_calls
 
 
 class LoweredModule(torch.nn.Module):
@@ -129,7 +124,7 @@ class LoweredModule(torch.nn.Module):
         with self._lock:
             handles = self._handles
             if handles is None:
-                backend = _available(self.backend_name, self._new_backend(self._device))
+                backend = available(self.backend_name, self._new_backend(self._device))
                 handles = _Handles(backend, self._processed, self.method_compile_spec)
                 self._handles = handles
             return handles
@@ -153,8 +148,8 @@ class LoweredModule(torch.nn.Module):
         device = fn(torch.empty(0, dtype=torch.bool, device=here)).device
         if device != here:
             backend = self._new_backend(device)
-            _check_device(self.backend_name, backend, self._device.type)
-            backend = _available(self.backend_name, backend)
+            check_device(self.backend_name, backend, self._device.type)
+            backend = available(self.backend_name, backend)
             processed = document.decode(document.encode(self._processed).to(device))
             handles = _Handles(backend, processed, self.method_compile_spec)
             self._header = dataclasses.replace(self._header, device=device.type)
@@ -242,46 +237,6 @@ class _NoGradient(torch.autograd.Function):
         )
 
 
-def load(
-    path: str | os.PathLike[str],
-    device: torch.device | str | None = None,
-    *,
-    progress: Progress | None = None,
-) -> LoweredModule:
-    """The module saved at `path`, ready to call. No pickle and no Python in the file is run.
-
-    Args:
-        path: A .tfold file. Any GPU kernels in it are code, so trust it as you would a library.
-        device: Where to run it. By default, the kind of device that it was saved from.
-        progress: Told how many bytes of the weights have been read, and of how many.
-
-    Raises:
-        FormatError: The file is damaged, too new, past a limit, or calls a forbidden operator.
-        BackendUnavailableError: Its backend is not installed, or cannot run here.
-    """
-    with tfold.opened(path) as file:
-        header = file.header
-        with reading("the manifest"):
-            check_method_names(header.signatures)
-        try:
-            saved_on = torch.device(header.device)
-        except RuntimeError:
-            raise FormatError(f"the manifest names the device {brief(header.device)}") from None
-        target = saved_on if device is None else torch.device(device)
-        try:
-            backend = instantiate(BACKENDS.get(header.backend), target)
-        except LookupError as error:
-            raise BackendUnavailableError(f"{os.fspath(path)}: {error}") from None
-        _check_device(header.backend, backend, header.device)
-        _available(header.backend, backend)
-        with _waking(target, file.weight_bytes):
-            stored, target = file.document(progress), indexed(target)
-            header = dataclasses.replace(header, device=target.type)
-            module = LoweredModule(header, document.decode(stored.to(target)), target)
-            module.prepare()
-        return module
-
-
 def check_method_names(names: Iterable[object]) -> None:
     """Raises ValueError for a name that a LoweredModule could not have as a method."""
     for name in names:
@@ -296,26 +251,15 @@ def indexed(device: torch.device) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-@contextlib.contextmanager
-def _waking(device: torch.device, weight_bytes: int) -> Iterator[None]:
-    """Starts a GPU that is not yet in use during the block. If it fails, its first use says why."""
-    with ThreadPoolExecutor(1) as pool:
-        if device.type == "cuda" and not torch.cuda.is_initialized():
-            index = torch.cuda.current_device() if device.index is None else device.index
-            gpu = torch.device("cuda", index)
-            pool.submit(lambda: torch.empty(1, device=gpu))
-            if weight_bytes >= _LARGE_MODEL_BYTES:
-                pool.submit(cuda_libraries.start_cublas, gpu)
-        yield
-
-
-def _available(name: str, backend: Backend) -> Backend:
+def available(name: str, backend: Backend) -> Backend:
+    """`backend`, or BackendUnavailableError with the reason."""
     if reason := obstacle(backend):
         raise BackendUnavailableError(f"the backend {name!r} is not available: {reason}")
     return backend
 
 
-def _check_device(name: str, backend: Backend, lowered_for: str) -> None:
+def check_device(name: str, backend: Backend, lowered_for: str) -> None:
+    """Raises unless the backend runs on the device that it was made for."""
     allowed = backend.device_types or (lowered_for,)
     if backend.device.type not in allowed:
         raise BackendUnavailableError(

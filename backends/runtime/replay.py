@@ -76,8 +76,7 @@ class GraphCache:
             return results
 
     def clear(self) -> None:
-        with self._lane.turn():
-            self._lane.drain()
+        with self._lane.drained():
             self.recordings.clear()
 
     def _replay(self, recording: _Recording, table: object, inputs: Sequence[Any]) -> list[Any]:
@@ -118,8 +117,8 @@ class GraphCache:
         storages = frozenset(map(_storage, _tensors([fixed, outputs])))
         self.recordings[key] = _Recording(graph, fixed, outputs, storages, tail, (head, table))
         if len(self.recordings) > self._limit:
-            self._lane.drain()
-            self.recordings.popitem(last=False)
+            with self._lane.drained():
+                self.recordings.popitem(last=False)
             self._patience = min(2 * self._patience, _MAX_PATIENCE)
 
 

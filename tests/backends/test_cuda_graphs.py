@@ -139,6 +139,27 @@ def test_threads_on_their_own_streams_share_a_module(model, cuda_graphs):
     assert not cuda_graphs or len(handle(module).graphs.recordings) == 3
 
 
+def test_threads_that_borrow_the_lane_and_others_leave_memory_flat():
+    module = lowered(model := Deep(), 3)
+    inputs = [rows(4 + index % 4) for index in range(300)]
+    expected = [model(x)[0][:, :64].clone() for x in inputs]
+    streams = [None, None, torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+
+    def work(stream):
+        with torch.cuda.stream(stream):
+            found = [module(x)[0][:, :64].clone() for x in inputs]
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    def allocated_after_a_round(pool):
+        list(pool.map(work, streams))
+        torch._C._cuda_clearCublasWorkspaces()  # A thread has one for each stream that it met.
+        return torch.cuda.memory_allocated()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert allocated_after_a_round(pool) + (1 << 20) > allocated_after_a_round(pool)
+
+
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_inside_the_callers_own_graph(model, cuda_graphs):
     module, x, graph = lowered(model, cuda_graphs), rows(3), torch.cuda.CUDAGraph()
