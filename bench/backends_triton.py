@@ -36,6 +36,7 @@ _MODELS = flags.DEFINE_list("models", ["gpt2", "bert", "llama"], "The models.")
 _PEERS = flags.DEFINE_list("peers", ["default", "reduce-overhead", "aoti"], "Beside eager torch.")
 _STAGES = flags.DEFINE_list("stages", ["cold", "warm", "calls", "start"], "What to do.")
 _PATIENCE = flags.DEFINE_float("patience", 1800, "Seconds after which a contender is left out.")
+_STARTS = flags.DEFINE_integer("starts", 1, "New processes to take the median of.")
 _WORK_DIR = flags.DEFINE_string("work_dir", None, "Where to keep the files.")
 
 _SHAPES = ("1x128", "32x512")
@@ -148,7 +149,9 @@ def _start(folder: Path) -> None:
     def row(model: str) -> list[object]:
         file, inputs = folder / f"{model}.truefold", folder / f"{model}.safetensors"
         ours, theirs = (
-            backends_start.measure(loader, file, inputs, "cuda", 3, _caches(folder, model))
+            backends_start.measure(
+                loader, file, inputs, "cuda", _STARTS.value, _caches(folder, model)
+            )
             for loader in ("truefold", "compile")
         )
         if not math.isclose(ours["checksum"], theirs["checksum"], rel_tol=0.02):

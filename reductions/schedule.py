@@ -176,9 +176,10 @@ def _looped(layout: Layout, work: Workload, processors: int, vector: int, peel: 
     per_thread = max(vector, 4)
     few = layout.known(layout.rows * layout.length <= 256 * processors * per_thread)
     if few and work.sweeps == 1 and layout.length > _ONE_LAUNCH:
-        # All of it is one block for each program, so unrolling would only lengthen the code.
-        vector = min(vector, 4) if work.is_heavy and not peel else vector
-        tile = Tile(1, 128 * max(vector, 4), 1, 4, vector, looped=True, peel=peel)
+        # All of it is a step or two for each program. A heavy state is slow to cross warps.
+        warps, vector = (1, peel or min(vector, 4)) if work.is_heavy else (4, vector)
+        lanes = 32 * warps * max(vector, 4)
+        tile = Tile(1, lanes, 4 // warps, warps, vector, looped=True, peel=peel)
         return _split(tile, layout, work, 2 * processors)
     if work.sweeps > 1:
         # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
@@ -223,6 +224,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         tile = Tile(64, 16, 8, 16, across_rows=True, looped=True)
         return _split(tile, layout, work, processors)
     rows = _rows(layout, 64 if vector > 1 else 32)
+    if rows < 32 and vector >= 4 and work.is_light:
+        tile = Tile(rows, 256 * vector // rows, 32 // vector, 8, vector, True, looped=True)
+        return _split(tile, layout, work, 4 * processors)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows
     tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)

@@ -48,13 +48,15 @@ def test_every_thread_measures_a_variance_from_one_anchor(shape, dim):
         *(((9000, length), 1) for length in (31, 33, 77, 601, 1101, 2049)),
         *(((50, 300, width), 1) for width in (8, 21)),
         ((2, 70000, 16), 1),
+        ((70000, 16), 0),
+        ((1, 70001), 1),
         ((64, 1000), 0),
         ((200, 1000), 0),
         ((70, 40001), 1),
     ],
 )
 def test_the_tiles_for_odd_and_narrow_shapes(shape, dim, dtype):
-    for name in ("argmax", "var_mean", "softmax"):
+    for name in ("argmax", "sum", "var_mean", "softmax"):
         check_against_torch(name, tricky(name, shape, dim, dtype, "cuda"), dim)
 
 
