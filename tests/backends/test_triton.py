@@ -284,6 +284,8 @@ def test_small_attention_takes_the_flash_kernel(width, queries, key_heads, flash
     chosen_by_torch = "aten::scaled_dot_product_attention" in {e.name for e in trace.events()}
     assert chosen_by_torch != flash
     torch.testing.assert_close(found, function(*args), rtol=1e-2, atol=1e-2)
+    for pair in zip(*map(layouts, args), strict=True):
+        torch.testing.assert_close(module(*pair), found, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.gpu
