@@ -6,10 +6,12 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
+from truefold.backends.runtime.program import Linked
 from truefold.compat import driver
 from truefold.compat.torch_internals.memory_pool import LastingPool
 
@@ -30,6 +32,7 @@ class Lane:
         self._device, self._stream = device, torch.cuda.ExternalStream(handle.value, device)
         self._default = torch.cuda.default_stream(device)
         self._lock, self._finished = threading.RLock(), torch.cuda.Event()
+        self._recent = [torch.cuda.Event(), torch.cuda.Event()]
         self._workspaces = LastingPool(device.index)
 
     @contextlib.contextmanager
@@ -64,14 +67,21 @@ class Lane:
             self._finished.record(self._stream)
             self._finished.wait(caller)
 
-    def borrowed(self) -> contextlib.AbstractContextManager[None]:
-        """Within a turn, lets a block on the default stream do without a workspace of its own.
-
-        Its results are then the lane's memory. That is safe for one stream alone: the lane
-        allocates only here, after it has waited for all that the stream did with older results.
-        """
-        on_default = torch.cuda.current_stream(self._device) == self._default
-        return self.entered() if on_default else contextlib.nullcontext()
+    def run(self, function: Linked, *args: Any) -> Sequence[Any]:
+        """Within a turn, lets work for the default stream do without a workspace of its own."""
+        if torch.cuda.current_stream(self._device) != self._default:
+            return function(*args)
+        # A result's memory comes back only once the GPU gets there, so the host must stay near.
+        self._recent.reverse()
+        self._recent[0].synchronize()
+        with self.entered():
+            results = function(*args)
+        self._recent[0].record(self._default)
+        for result in results:
+            # The memory is the lane's, which must not reuse it while the caller's work reads it.
+            if isinstance(result, torch.Tensor) and result.device == self._device:
+                result.record_stream(self._default)
+        return results
 
     def _pin_workspaces(self) -> None:
         """Has torch make this thread's cuBLAS and cuBLASLt workspaces, if it has none.

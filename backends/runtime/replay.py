@@ -63,8 +63,7 @@ class GraphCache:
                 self.recordings.move_to_end(key)
                 return self._replay(recording, table, inputs)
             # This also readies cuBLAS and cuDNN for this thread, which a capture could not.
-            with self._lane.borrowed():
-                results = self._whole(table, *inputs)
+            results = self._lane.run(self._whole, table, *inputs)
             if len(self._sightings) >= _REMEMBERED_SIZES:
                 self._sightings.clear()
             self._sightings[key] += 1
@@ -87,8 +86,7 @@ class GraphCache:
         results = recording.outputs
         if recording.tail:
             # The host gets through this while the GPU is busy with the graph.
-            with self._lane.borrowed():
-                results = recording.tail(table, *results)
+            results = self._lane.run(recording.tail, table, *results)
         for index in self._updated:
             inputs[index].copy_(recording.inputs[index])
         return [

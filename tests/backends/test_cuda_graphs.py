@@ -67,15 +67,33 @@ def test_a_large_result_is_made_outside_the_graph(own_stream):
     assert max(x.nbytes for x in large.outputs) < results[0][0].nbytes
 
 
-def test_a_result_outlives_the_default_streams_work_on_it():
+def test_a_result_outlives_the_work_that_another_thread_queues_during_a_call():
     module = lowered(model := Deep(), True)
-    inputs, sums = [rows(8) for _ in range(8)], []
-    for x in inputs:
-        logits = module(x)[0]
+    x, y = rows(8), rows(8)
+    held, sums = [module(x)[0] for _ in range(3)], []
+    recordings = handle(module).graphs.recordings
+    recording = recordings[(8,)]
+
+    def interrupted(*args):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            torch.cuda._sleep(200_000_000)
+            sums.extend(held.pop().sum(1) for _ in range(3))
+        return recording.tail(*args)
+
+    held[0].sum(1)  # Loading a kernel would make the host wait.
+    recordings[(8,)] = recording._replace(tail=interrupted)
+    module(y)
+    torch.testing.assert_close(sums, [model(x)[0].sum(1)] * 3, rtol=1e-3, atol=0.1)
+
+
+def test_calls_that_run_ahead_of_the_gpu_do_not_pile_up_memory():
+    module, x = lowered(Deep(), True), rows(64)
+    size = max(module(x)[0].nbytes for _ in range(3))
+    before = torch.cuda.memory_reserved()
+    for _ in range(30):
         torch.cuda._sleep(10_000_000)
-        sums.append(logits.sum(1))
-        del logits
-    torch.testing.assert_close(sums, [model(x)[0].sum(1) for x in inputs], rtol=1e-3, atol=0.1)
+        module(x)
+    assert torch.cuda.memory_reserved() - before <= 4 * size
 
 
 def test_a_graph_survives_torch_dropping_its_cublas_workspaces():
