@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from truefold.backends.runtime.lane import lane_of
 from truefold.backends.runtime.program import Linked
+from truefold.compat.torch_internals.tracing import flatten
 
 _MAX_PATIENCE = 1024
 _REMEMBERED_SIZES = 4096
@@ -24,7 +25,6 @@ class _Recording(NamedTuple):
     outputs: Sequence[Any]
     storages: frozenset[int]  # Those of `inputs` and `outputs`, which the next replay writes.
     tail: Linked | None  # From `outputs` to the results.
-    held: tuple[Linked, object]  # The weights and kernels that the graph points to.
 
 
 class GraphCache:
@@ -34,7 +34,7 @@ class GraphCache:
         device: The GPU.
         limit: The most graphs to keep. The one used least recently makes way.
         updated: The positions of the inputs that the method changes.
-        whole: The method.
+        whole: The method. It holds the weights that the graphs point to.
         halves: Gives the method as a head and a short tail, or None if it is all too short.
     """
 
@@ -113,19 +113,15 @@ class GraphCache:
                 warnings.warn(f"running without CUDA graphs, as one failed: {error}", stacklevel=2)
                 return
         storages = frozenset(map(_storage, _tensors([fixed, outputs])))
-        self.recordings[key] = _Recording(graph, fixed, outputs, storages, tail, (head, table))
+        self.recordings[key] = _Recording(graph, fixed, outputs, storages, tail)
         if len(self.recordings) > self._limit:
             with self._lane.drained():
                 self.recordings.popitem(last=False)
             self._patience = min(2 * self._patience, _MAX_PATIENCE)
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+def _tensors(values: object) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten(values)[0] if isinstance(leaf, torch.Tensor)]
 
 
 def _storage(tensor: torch.Tensor) -> int:
