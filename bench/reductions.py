@@ -193,8 +193,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
 
 
 def main(_: list[str]) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    timing.require_gpu()
     shapes = reduction_suite.SHAPES if _SHAPES.value == "suite" else reduction_suite.OTHER_SHAPES
     cases = reduction_suite.cases(shapes)
     compile_all(cases, _INDUCTOR.value)

@@ -152,8 +152,7 @@ def first() -> str:
 
 
 def main(_: list[str]) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    timing.require_gpu()
     tables = {each.__name__: each for each in (fused, loss, tiny, enable, first)}
     print(f"{timing.machine()}. Microseconds, unless a column says otherwise.")
     for name in _TABLES.value:

@@ -13,7 +13,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 from absl import app, flags
 
 from bench import reduction_suite, timing
@@ -119,8 +118,7 @@ def _name(choice: Choice) -> str:
 
 
 def main(_: list[str]) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    timing.require_gpu()
     suite, other = reduction_suite.SHAPES, reduction_suite.OTHER_SHAPES
     shapes = {"suite": suite, "other": other, "all": suite + other}[_SHAPES.value]
     cases = reduction_suite.cases(shapes, tuple(_OPERATIONS.value))

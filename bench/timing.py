@@ -25,6 +25,11 @@ def machine() -> str:
     return f"{card}, torch {flags.torch_version}, Triton {flags.triton_version}"
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs an NVIDIA GPU")
+
+
 @functools.cache
 def _flush_buffer() -> torch.Tensor:
     return torch.zeros(_FLUSH_BYTES // 4, device="cuda")

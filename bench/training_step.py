@@ -109,8 +109,7 @@ def profile() -> str:
 
 
 def main(_: list[str]) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    timing.require_gpu()
     rows: list[list[Any]] = []
     for lora in (False, True):
         found = {who: measure(who, lora) for who in _LOSSES}
