@@ -2,7 +2,7 @@ load("//tools:library.bzl", "truefold_library")
 
 truefold_library(
     name = "cli",
-    srcs = glob(["*.py"]) + ["py.typed"],
+    srcs = glob(["**/*.py"]) + ["py.typed"],
     visibility = ["//visibility:public"],
     deps = [
         "//backends/compiler",

@@ -52,7 +52,7 @@ truefold_library(
 
 truefold_library(
     name = "torch_internals",
-    srcs = glob(["torch_internals/*.py"]),
+    srcs = glob(["torch_internals/**/*.py"]),
     visibility = ["//:torch_internals_users"],
     deps = [":features"],
 )

@@ -2,7 +2,7 @@ load("//tools:library.bzl", "truefold_library")
 
 truefold_library(
     name = "optim",
-    srcs = glob(["*.py"]) + ["py.typed"],
+    srcs = glob(["**/*.py"]) + ["py.typed"],
     visibility = ["//:optim_users"],
     deps = ["//compat"],
 )

@@ -2,7 +2,7 @@ load("//tools:library.bzl", "truefold_library")
 
 truefold_library(
     name = "runtime",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     visibility = ["//:backends_runtime_users"],
     deps = [
         "//backends",

@@ -17,10 +17,11 @@ def others_than(*libraries):
 
 
 def everything_in(folder, but="__main__"):
-    """Code that imports each module of `folder`, so that a lazy facade can hide nothing."""
-    stems = [file.stem for file in sorted((ROOT / folder).glob("*.py"))]
-    package = "truefold." + folder.replace("/", ".")
-    return "".join(f"import {package}.{s}\n" for s in stems if not s.startswith(("__", but)))
+    """Code that imports each module under `folder`, so that a lazy facade can hide nothing."""
+    files = [file for file in sources(folder) if not file.stem.startswith(("__", but))]
+    assert files, f"{folder} holds no module"
+    modules = (".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files)
+    return "".join(f"import truefold.{module}\n" for module in modules)
 
 
 # For each part: code that loads all of it, and the modules that must then be absent.
