@@ -10,6 +10,7 @@ LIBRARIES = [
     "backends/runtime",
     "compat",
     "frameguard",
+    "kernelgen",
     "optim",
     "reductions",
     "symshape",
@@ -27,13 +28,20 @@ LIBRARIES = [
     ],
     "compat": [
         "backends/compiler",
+        "kernelgen",
         "optim",
         "reductions",
     ],
     "frameguard": ["backends/compiler"],
+    "kernelgen": [
+        "backends/compiler",
+        "optim",
+        "reductions",
+    ],
     "launcher": [
         "backends/compiler",
         "backends/runtime",
+        "kernelgen",
         "optim",
         "reductions",
     ],

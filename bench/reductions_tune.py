@@ -19,9 +19,10 @@ from bench import reduction_suite, timing
 from bench.reduction_suite import Case
 from truefold.compat import compiler, launcher
 from truefold.compat.kernel import KernelSource
-from truefold.reductions import inspection, schedule
-from truefold.reductions.layout import Layout
-from truefold.reductions.schedule import Choice, Workload
+from truefold.kernelgen.tiling import forcing, heuristics
+from truefold.kernelgen.tiling.heuristics import Choice, Workload
+from truefold.kernelgen.tiling.layout import Layout
+from truefold.reductions import inspection
 
 _OPERATIONS = flags.DEFINE_list("operations", ["max", "var_mean", "softmax"], "What to tune.")
 _DTYPES = flags.DEFINE_list("dtypes", ["bf16"], "In which types.")
@@ -74,16 +75,16 @@ def candidates(case: Case) -> list[Choice]:
     found: list[Choice] = []
 
     def spy(layout: Layout, work: Workload, processors: int) -> Choice:
-        found.extend(neighbours(schedule.by_size(layout, work, processors), layout.length))
+        found.extend(neighbours(heuristics.by_size(layout, work, processors), layout.length))
         return found[0]
 
-    with schedule.using(spy):
+    with forcing.using(spy):
         inspection.kernels_of(case.function(), case.tensor("meta"))
     return found
 
 
 def fixed(choice: Choice) -> contextlib.AbstractContextManager[None]:
-    return schedule.using(lambda layout, work, processors: choice)
+    return forcing.using(lambda layout, work, processors: choice)
 
 
 def tune(plans: dict[Case, list[Choice]], path: str | None) -> None:

@@ -4,5 +4,8 @@ truefold_library(
     name = "reductions",
     srcs = glob(["**/*.py"]) + ["py.typed"],
     visibility = ["//:reductions_users"],
-    deps = ["//compat"],
+    deps = [
+        "//compat",
+        "//kernelgen",
+    ],
 )

@@ -9,12 +9,12 @@ On an NVIDIA GPU each call runs our kernels. Anywhere else it runs torch's own o
 tensor([1])
 """
 
-from truefold.reductions.defining import Defined, define
+from truefold.kernelgen.errors import NotFusable
+from truefold.reductions.define_api import Defined, define
 from truefold.reductions.fusion import fuse
 from truefold.reductions.inspection import Explanation, explain, precompile
 from truefold.reductions.laws import check_laws
-from truefold.reductions.lazy import NotFusable
-from truefold.reductions.losses import cross_entropy, cross_entropy_
+from truefold.reductions.losses.cross_entropy import cross_entropy, cross_entropy_
 from truefold.reductions.operations import (
     all,
     amax,
@@ -38,7 +38,7 @@ from truefold.reductions.operations import (
     var_mean,
     vector_norm,
 )
-from truefold.reductions.takeover import Enabled, disable, enable
+from truefold.reductions.override import Enabled, disable, enable
 
 __all__ = [
     "Defined",

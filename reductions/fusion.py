@@ -13,11 +13,13 @@ from torch import Tensor
 from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
 from truefold.compat.torch_internals.tracing import flatten, unflatten
-from truefold.reductions import adjoint, admission, assembly, executor, gradients, tracing
-from truefold.reductions.admission import NoKernel
-from truefold.reductions.computation import TensorSpec
-from truefold.reductions.executor import Runner
-from truefold.reductions.lazy import NotFusable
+from truefold.kernelgen.aten import iteration_space, tracing
+from truefold.kernelgen.errors import NoKernel, NotFusable
+from truefold.kernelgen.ir import autodiff
+from truefold.kernelgen.ir.computation import TensorSpec
+from truefold.kernelgen.ir.indexing import Assembled
+from truefold.reductions.eager import dry_run, eligibility, gradients, plan_cache
+from truefold.reductions.eager.plan_cache import Runner
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,11 +31,11 @@ _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 class _Fused:
     """The function, traced for one set of sizes, strides and scalars."""
 
-    assembled: assembly.Assembled
+    assembled: Assembled
     runner: Runner
     # From the tuple of outputs to what the function returns.
     pack: Callable[[Sequence[Tensor]], Any]
-    backwards: dict[object, list[tuple[adjoint.Step, Runner]] | None] = field(default_factory=dict)
+    backwards: dict[object, list[tuple[autodiff.Step, Runner]] | None] = field(default_factory=dict)
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
@@ -69,11 +71,11 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
 
         try:
             key = (function, tuple(kwargs), *map(_key, values), *_circumstances())
-            plan = executor.recall(key, lambda: _plan(title, with_tensors, tensors))
+            plan = plan_cache.recall(key, lambda: _plan(title, with_tensors, tensors))
             if isinstance(plan, str):
                 raise NoKernel(plan)
         except NoKernel as refusal:
-            admission.report(refusal)
+            dry_run.report(refusal)
             return function(*args, **kwargs)
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return plan.pack(_Differentiated.apply(plan, with_tensors, *tensors))  # type: ignore[no-any-return, no-untyped-call]
@@ -84,7 +86,7 @@ def fuse(function: Callable[P, R]) -> Callable[P, R]:
 
 def _key(value: Any) -> object:
     if isinstance(value, Tensor):
-        return admission.tensor_key(value)
+        return eligibility.tensor_key(value)
     if isinstance(value, _SCALARS):
         return repr(value)  # Which tells 1 from 1.0, and 0.0 from -0.0.
     if isinstance(value, (tuple, list)) and all(isinstance(each, _SCALARS) for each in value):
@@ -95,12 +97,12 @@ def _key(value: Any) -> object:
 def _circumstances() -> tuple[object, ...]:
     """All but the arguments that a trace depends on."""
     autocast = dispatch.autocast_state() if dispatch.is_any_autocast_on() else None
-    return autocast, torch.get_default_dtype(), admission.circumstances()
+    return autocast, torch.get_default_dtype(), eligibility.circumstances()
 
 
 def _plan(title: str, function: Callable[..., Any], tensors: Sequence[Tensor]) -> _Fused | str:
     """The plan, or why there is none."""
-    device = admission.admit(tensors, check_route=False)
+    device = eligibility.admit(tensors, check_route=False)
     specs = [TensorSpec.of(tensor) for tensor in tensors]
     trace = tracing.Trace(device)
     with torch.inference_mode(False):
@@ -110,12 +112,12 @@ def _plan(title: str, function: Callable[..., Any], tensors: Sequence[Tensor]) -
         raise NotFusable(f"cannot fuse {title}: it must return a tensor, or several")
     if not all(result.numel() for result in results):
         raise NoKernel("a result is empty")
-    assembled = assembly.assemble(title, specs, [trace.lazy(result) for result in results])
+    assembled = iteration_space.assemble(title, specs, [trace.lazy(result) for result in results])
     try:
-        admission.admit(tensors)
+        eligibility.admit(tensors)
     except NoKernel as refusal:
         return str(refusal)
-    (runner,) = executor.prepare([assembled.computation], device)
+    (runner,) = plan_cache.prepare([assembled.computation], device)
     if isinstance(returned, Tensor):
         return _Fused(assembled, runner, lambda outputs: outputs[0])
     return _Fused(assembled, runner, lambda outputs: unflatten(list(outputs), structure))
@@ -154,12 +156,12 @@ class _Differentiated(torch.autograd.Function):
 
 def _backward_steps(
     plan: _Fused, tensors: Sequence[Tensor], grads: Sequence[Tensor | None], needed: Sequence[bool]
-) -> list[tuple[adjoint.Step, Runner]] | None:
+) -> list[tuple[autodiff.Step, Runner]] | None:
     """Fused kernels for the backward pass; None if torch must do it."""
     if torch.is_grad_enabled():
         return None  # The gradient is to be differentiated in turn.
     try:
-        device = admission.admit([*tensors, *(grad for grad in grads if grad is not None)])
+        device = eligibility.admit([*tensors, *(grad for grad in grads if grad is not None)])
     except NoKernel:
         return None
     # A saved-tensor hook may hand back an input with other strides.
@@ -169,10 +171,10 @@ def _backward_steps(
     key = (specs, needed, features().fingerprint)
     if key not in plan.backwards:
         try:
-            steps = adjoint.differentiate(plan.assembled, specs, needed)
-        except adjoint.NoGradient:
+            steps = autodiff.differentiate(plan.assembled, specs, needed)
+        except autodiff.NoGradient:
             plan.backwards[key] = None
         else:
-            runners = executor.prepare([step.computation for step in steps], device)
+            runners = plan_cache.prepare([step.computation for step in steps], device)
             plan.backwards[key] = list(zip(steps, runners, strict=True))
     return plan.backwards[key]

@@ -10,8 +10,8 @@ import torch
 
 from truefold.compat import compiler, routes
 from truefold.compat.kernel import Binary, KernelSource, capability
-from truefold.reductions import admission, executor
-from truefold.reductions.plan import Plan
+from truefold.kernelgen.plan import Plan, plan_for
+from truefold.reductions.eager import dry_run
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,17 @@ def kernels_of(
     return _sources(_plans(described, described.device))
 
 
-def _describe(function: Callable[..., Any], args: Any, kwargs: Any) -> admission.Described:
+def _describe(function: Callable[..., Any], args: Any, kwargs: Any) -> dry_run.Described:
     try:
-        with admission.inspection():
+        with dry_run.inspection():
             function(*args, **kwargs)
-    except admission.Described as described:
+    except dry_run.Described as described:
         return described
     raise TypeError(f"{function!r} is not one of truefold's reductions, and called none")
 
 
-def _plans(described: admission.Described, device: torch.device) -> list[Plan]:
-    return [executor.plan_for(computation, device) for computation in described.computations]
+def _plans(described: dry_run.Described, device: torch.device) -> list[Plan]:
+    return [plan_for(computation, device) for computation in described.computations]
 
 
 def _sources(plans: list[Plan]) -> tuple[KernelSource, ...]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from truefold.reductions.defining import Defined
-from truefold.reductions.evaluation import Tensors
+from truefold.kernelgen.ir.torch_eval import Tensors
+from truefold.reductions.define_api import Defined
 
 _LONGEST_RUN = 3
 

@@ -8,7 +8,7 @@ truefold_library(
         "//backends/runtime",
         "//compat",
         "//frameguard",
-        "//reductions",
+        "//kernelgen",
         "//symshape",
         "//symshape:torch_bridge",
     ],

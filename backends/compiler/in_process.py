@@ -20,8 +20,8 @@ from truefold.backends.runtime.fused import TritonBackend
 from truefold.backends.runtime.fused_steps import OffPlan
 from truefold.compat import routes
 from truefold.compat.kernel import KernelSource, Param
-from truefold.reductions import executor
-from truefold.reductions.lazy import NotFusable
+from truefold.kernelgen.errors import NotFusable
+from truefold.kernelgen.plan import plan_for
 
 _CPU = torch.device("cpu")
 
@@ -67,7 +67,7 @@ def planned_when_called(device: torch.device) -> Planner:
             computation = recipe.computation(lambda size: symshape.evaluate(size, values), bool)
         except NotFusable:  # A size of 1 can make it another computation.
             raise OffPlan from None
-        plan = executor.plan_for(computation, device)
+        plan = plan_for(computation, device)
         launches = [
             (routes.load(each.source, device).bind(each.grid, *each.numbers), each.pointers)
             for each in plan.launches

@@ -15,7 +15,7 @@ from truefold.backends.compiler.problems import LoweringError
 from truefold.backends.compiler.recipes import Recipe
 from truefold.compat import compiler, launcher, routes
 from truefold.compat.kernel import KernelSource, capability
-from truefold.reductions.plan import Plan, make_plan
+from truefold.kernelgen.plan import Plan, make_plan
 
 _DEFAULT_ARCHS = ("sm_80", "sm_90")
 _MAX_VARIANTS = 256

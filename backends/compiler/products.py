@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from truefold.backends.compiler import tidy
 from truefold.backends.compiler.sizes import Sizes
 from truefold.compat.torch_internals import export
-from truefold.reductions.computation import is_one
+from truefold.kernelgen.ir.computation import is_one
 from truefold.symshape import known_true
 
 aten = torch.ops.aten

@@ -17,8 +17,9 @@ from truefold.backends.compiler.sizes import Sizes
 from truefold.backends.compiler.views import Layouts
 from truefold.backends.runtime import aliasing
 from truefold.compat.torch_internals import export
-from truefold.reductions import assembly, lazy, lowering
-from truefold.reductions.computation import Computation, TensorSpec
+from truefold.kernelgen.aten import iteration_space, lazy, lowering
+from truefold.kernelgen.errors import NotFusable
+from truefold.kernelgen.ir.computation import Computation, TensorSpec
 
 # Past these a kernel gains nothing, and takes ever longer to compile.
 _MAX_NODES = 48
@@ -98,7 +99,7 @@ class Recipe:
             made = lowering.lower(target, of(args), of(kwargs), of(results), known)
             values.append(made if export.returns_several(target) else made[0])
         outputs, strides = zip(*of(self.outputs), strict=True)
-        return assembly.assemble(self._title(), specs, outputs, strides, known).computation
+        return iteration_space.assemble(self._title(), specs, outputs, strides, known).computation
 
     def too_slight(self) -> str | None:
         """Why a kernel of its own would not repay compiling, or None."""
@@ -153,7 +154,7 @@ class Recipes:
             try:
                 recipe.computation()
                 self._refusals[key] = None
-            except (lazy.NotFusable, symshape.UndecidableError) as error:
+            except (NotFusable, symshape.UndecidableError) as error:
                 self._refusals[key] = str(error)
         return self._refusals[key]
 

@@ -50,9 +50,10 @@ PARTS = {
         everything_in("frameguard") + "truefold.frameguard.guarded(lambda: 0)()",
         [*HEAVY, *others_than("frameguard", "compat")],
     ),
+    "kernelgen": (everything_in("kernelgen"), ["triton", *others_than("kernelgen", "compat")]),
     "reductions": (
         everything_in("reductions"),
-        ["triton", *others_than("reductions", "compat")],
+        ["triton", *others_than("reductions", "kernelgen", "compat")],
     ),
     "optim": (everything_in("optim"), ["triton", *others_than("optim", "compat")]),
     "backends/runtime": (

@@ -67,6 +67,8 @@ EDGES = [
     ("optim", "//compat", True),
     ("optim", "//reductions", False),
     ("reductions", "//optim", False),
+    ("kernelgen", "//reductions", False),
+    ("backends/runtime", "//kernelgen", False),
     ("frameguard", "//compat:compiler", False),
     ("symshape", "//compat:launcher", False),
     ("compat", "//symshape", False),
@@ -113,10 +115,10 @@ def bazel(tmp_path_factory):
     run("clean", "--expunge")  # It stops the server too.
 
 
-def test_a_binary_that_takes_reductions_runs_and_receives_only_compat_with_it(bazel):
+def test_a_binary_that_takes_reductions_runs_and_receives_only_what_that_needs(bazel):
     done = bazel("run", "//:app")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == ["1", "compat reductions", "[]"]
+    assert done.stdout.splitlines() == ["1", "compat kernelgen reductions", "[]"]
 
 
 def test_every_documented_target_is_visible_downstream(bazel):

@@ -6,7 +6,7 @@ import torch
 from tests.harness.depth import DEEP
 from tests.reductions.checks import SCHEDULES, assert_equal, check_against_torch, on_kernel
 from truefold import reductions
-from truefold.reductions import schedule
+from truefold.kernelgen.tiling import forcing
 
 nan, inf = torch.nan, torch.inf
 BLOCK = 16
@@ -25,7 +25,7 @@ def run(request, kernel_device, form):
         copy = 0 if first else 1
         return found[copy] if isinstance(found, torch.Tensor) else [each[copy] for each in found]
 
-    with schedule.forced(request.param, BLOCK):
+    with forcing.forced(request.param, BLOCK):
         yield run
 
 
@@ -94,7 +94,7 @@ def test_squares_drawn_from_three_values(kernel_device, form, forced, size):
         pytest.skip("too large for the interpreter")
     x = torch.randint(3, (size, size), device=kernel_device).float()
     x = x[:12] if kernel_device.type == "cpu" else x
-    with schedule.forced(forced, 64):
+    with forcing.forced(forced, 64):
         expected = None if forced == "unrolled" and size > 8 else forced
         check_against_torch("argmax", x, 1, schedule=expected)
         assert_equal(on_kernel(reductions.argmin, x.t(), 0), x.argmin(1))

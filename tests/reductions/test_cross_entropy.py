@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from tests.harness.depth import DEEP
 from tests.reductions.checks import SCHEDULES, assert_as_accurate, on_kernel
 from truefold import reductions
-from truefold.reductions import cross_entropy, cross_entropy_, losses, schedule
+from truefold.kernelgen.tiling import forcing
+from truefold.reductions import cross_entropy, cross_entropy_
+from truefold.reductions.losses import cross_entropy as losses
 
 
 def problem(device, shape=(6, 37), dtype=torch.float64):
@@ -45,7 +47,7 @@ def test_every_option(kernel_device, monkeypatch, shape, reduction, smoothing, w
 @pytest.mark.parametrize("forced", SCHEDULES)
 def test_every_schedule(kernel_device, form, forced):
     x, target, weight = problem(kernel_device, (6, 7 if forced == "unrolled" else 37))
-    with schedule.forced(forced):
+    with forcing.forced(forced):
         compare(
             x, target, weight, ignore_index=int(target[0]), label_smoothing=0.1, schedule=forced
         )
@@ -94,7 +96,7 @@ def test_the_gradient_can_take_the_logits_place(kernel_device, forced):
     x, target, weight = problem(kernel_device, (6, 7 if forced == "unrolled" else 37))
     options = {"ignore_index": int(target[0]), "label_smoothing": 0.1}
     logits, theirs = x * 1, F.cross_entropy(x, target, weight, **options)
-    with schedule.forced(forced):
+    with forcing.forced(forced):
         ours = on_kernel(cross_entropy_, logits, target, weight, schedule=forced, **options)
         assert logits.equal(x)
         (gradient,) = torch.autograd.grad(3 * ours, logits)

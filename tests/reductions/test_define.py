@@ -6,7 +6,7 @@ import torch
 from tests.reductions.checks import SCHEDULES, assert_equal, on_kernel
 from tests.reductions.examples import last_positive, top2, welford
 from truefold import reductions
-from truefold.reductions import schedule
+from truefold.kernelgen.tiling import forcing
 
 
 def check_all(call, x, dim):
@@ -21,7 +21,7 @@ def check_all(call, x, dim):
 def test_every_schedule(kernel_device, form, forced):
     x = torch.randn(3, 7 if forced == "unrolled" else 37, device=kernel_device)
     x[0] = -1
-    with schedule.forced(forced):
+    with forcing.forced(forced):
         check_all(lambda *args: on_kernel(*args, schedule=forced), x, 1)
 
 

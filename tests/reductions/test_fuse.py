@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from tests.harness.depth import DEEP
 from tests.reductions.checks import SCHEDULES, assert_equal, on_kernel, tensors_of
 from truefold import reductions
-from truefold.reductions import gradients, pointwise, schedule
+from truefold.kernelgen.aten import pointwise_math
+from truefold.kernelgen.tiling import forcing
+from truefold.reductions.eager import gradients
 
 
 def layer_norm(x, w, b):
@@ -69,7 +71,7 @@ def test_values_and_gradients_are_torchs(kernel_device, name, monkeypatch):
 @pytest.mark.parametrize("forced", SCHEDULES)
 def test_every_schedule(kernel_device, form, forced, name):
     args = inputs(kernel_device, width=7 if forced == "unrolled" else 38)
-    with schedule.forced(forced):
+    with forcing.forced(forced):
         ours = on_kernel(reductions.fuse(FUNCTIONS[name]), *args, schedule=forced)
     torch.testing.assert_close(ours, FUNCTIONS[name](*args))
 
@@ -77,7 +79,7 @@ def test_every_schedule(kernel_device, form, forced, name):
 def test_it_is_one_kernel_or_two_when_split(kernel_device):
     args, fused = inputs(kernel_device), reductions.fuse(layer_norm)
     assert len(reductions.explain(fused, *args).kernels) == 1
-    with schedule.forced("split"):
+    with forcing.forced("split"):
         assert len(reductions.explain(fused, *args).kernels) == 2
 
 
@@ -99,7 +101,7 @@ def test_an_index_is_logical_and_sees_torchs_rounding(kernel_device):
 
 
 POINTWISE = {
-    **{name: getattr(torch, name) for name in pointwise.LIBDEVICE if hasattr(torch, name)},
+    **{name: getattr(torch, name) for name in pointwise_math.LIBDEVICE if hasattr(torch, name)},
     **{name: getattr(F, name) for name in ("relu", "elu", "silu", "softplus", "hardtanh", "gelu")},
     **{name: getattr(torch, name) for name in ("abs", "sign", "sqrt", "sigmoid", "round", "neg")},
     **{name: getattr(torch, name) for name in ("reciprocal", "isnan", "isinf", "nan_to_num")},

@@ -10,7 +10,7 @@ import torch
 from tests.reductions import specimens
 from tests.reductions.checks import assert_equal, check_against_torch, on_kernel, tricky
 from truefold import reductions
-from truefold.reductions import executor
+from truefold.reductions.eager import plan_cache
 
 pytestmark = pytest.mark.gpu
 
@@ -121,6 +121,6 @@ def test_endurance_from_threads_and_streams():
 
     streams = [torch.cuda.Stream() for _ in range(3)]
     device, host = memory_after(40_000, 0)
-    assert len(executor.plans) == executor.MAX_PLANS
+    assert len(plan_cache.plans) == plan_cache.MAX_PLANS
     device_later, host_later = memory_after(60_000, 8)
     assert device_later == device and host_later - host < 8 << 10  # In kilobytes.

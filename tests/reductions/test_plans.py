@@ -12,19 +12,12 @@ from tests.reductions import specimens
 from tests.reductions.checks import check_against_torch, on_kernel
 from truefold import compat, reductions
 from truefold.compat import compiler, routes
-from truefold.reductions import (
-    defining,
-    executor,
-    fusion,
-    inspection,
-    laws,
-    losses,
-    operations,
-    takeover,
-)
-from truefold.reductions.catalog import OPERATIONS, Arguments
-from truefold.reductions.computation import TensorSpec
-from truefold.reductions.plan import make_plan
+from truefold.kernelgen.aten.catalog import OPERATIONS, Arguments
+from truefold.kernelgen.ir.computation import TensorSpec
+from truefold.kernelgen.plan import make_plan
+from truefold.reductions import define_api, fusion, inspection, laws, operations, override
+from truefold.reductions.eager import plan_cache
+from truefold.reductions.losses import cross_entropy
 
 
 def plan(name, sizes, dim, dtype=torch.bfloat16):
@@ -91,17 +84,17 @@ def test_wide_kernels_are_right(kernel_device, form, forced, monkeypatch):
 
 
 def test_the_plan_cache_is_bounded(kernel_device, monkeypatch):
-    executor.forget()
-    monkeypatch.setattr(executor, "MAX_PLANS", 6)
+    plan_cache.forget()
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 6)
     for length in [*range(9, 16), 9]:
         assert on_kernel(reductions.sum, torch.ones(length, device=kernel_device)) == length
-        assert len(executor.plans) <= 6
+        assert len(plan_cache.plans) <= 6
 
 
 def test_plans_are_keyed_by_flags_strides_and_alignment(kernel_device, monkeypatch):
     if not compat.features().tl_reduce:
         pytest.skip("needs both forms")
-    executor.forget()
+    plan_cache.forget()
     texts, load = [], routes.load
     monkeypatch.setattr(routes, "load", lambda s, device: texts.append(s.text) or load(s, device))
     base = torch.randn(257, device=kernel_device)
@@ -116,7 +109,7 @@ def test_a_kernel_that_does_not_compile_is_an_error(kernel_device, monkeypatch):
     def refuse(source, device):
         raise compiler.CompileError("no")
 
-    executor.forget()
+    plan_cache.forget()
     monkeypatch.setattr(routes, "load", refuse)
     with pytest.raises(compiler.CompileError):
         reductions.sum(torch.ones(3, device=kernel_device))
@@ -142,7 +135,8 @@ def test_the_rule_reaches_each_schedule(regime):
 
 
 @pytest.mark.parametrize(
-    "module", [reductions, operations, inspection, fusion, defining, laws, losses, takeover]
+    "module",
+    [reductions, operations, inspection, fusion, define_api, laws, cross_entropy, override],
 )
 def test_doctests(module):
     names = {"torch": torch, "reductions": reductions, "compat": compat}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.harness.depth import examples
 from tests.reductions.checks import SCHEDULES, check_against_torch, tricky
-from truefold.reductions import schedule
+from truefold.kernelgen.tiling import forcing
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -61,5 +61,5 @@ def test_kernels_agree_with_torch(kernel_device, form, family, data):
     if name == "vector_norm":
         options["ord"] = data.draw(st.sampled_from([2, 1, 0, 3, torch.inf, -torch.inf]))
     forced = data.draw(st.sampled_from([None, *SCHEDULES]))
-    with schedule.forced(forced) if forced else contextlib.nullcontext():
+    with forcing.forced(forced) if forced else contextlib.nullcontext():
         check_against_torch(name, x, **options)

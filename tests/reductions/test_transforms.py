@@ -9,7 +9,7 @@ from tests.reductions.checks import assert_equal, in_torch, on_kernel, tensors_o
 from tests.reductions.examples import top2, welford
 from truefold import compat, reductions
 from truefold.compat import routes
-from truefold.reductions import executor
+from truefold.reductions.eager import plan_cache
 
 needs_custom_ops = pytest.mark.skipif(not compat.features().custom_ops, reason="needs torch 2.4")
 needs_override = pytest.mark.skipif(not compat.features().aten_override, reason="needs torch 2.9")
@@ -21,7 +21,7 @@ rms = reductions.fuse(lambda x: x * x.square().mean(-1, keepdim=True).rsqrt())
 def loaded(monkeypatch):
     """The names of the kernels that the test has planned to launch."""
     names, load = [], routes.load
-    executor.forget()
+    plan_cache.forget()
     monkeypatch.setattr(routes, "load", lambda s, device: names.append(s.name) or load(s, device))
     return names
 
@@ -90,7 +90,7 @@ def test_export_gives_torchs_operators(kernel_device, strict):
 
 @needs_custom_ops
 def test_opcheck(kernel_device, loaded):
-    from truefold.reductions import custom_ops
+    from truefold.reductions.transforms import custom_ops
 
     assert custom_ops.AVAILABLE
     x, target = example(kernel_device, 3, 5)

@@ -1,0 +1,1 @@
+"""The kernel compiler: a computation goes in, and a launch plan of Triton kernels comes out."""

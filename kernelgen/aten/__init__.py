@@ -1,0 +1,1 @@
+"""The front end: from ATen operators to the representation."""

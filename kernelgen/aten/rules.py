@@ -1,0 +1,64 @@
+"""What a rule for an ATen operator is given, and a table of the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from truefold.compat.torch_internals.tracing import flatten
+from truefold.kernelgen.aten.lazy import Context, Lazy, sites_of
+from truefold.kernelgen.errors import NotFusable
+from truefold.kernelgen.ir.computation import Known
+from truefold.kernelgen.ir.expression import Node
+from truefold.kernelgen.ir.indexing import Index
+
+# The sizes and the type of one result.
+Result = tuple[Sequence[int], torch.dtype]
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """An operator's name, its arguments by name, and the results that torch found for it."""
+
+    name: str
+    args: dict[str, Any]
+    results: Sequence[Result]
+    known: Known
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.args.values()))
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(self.results[0][0])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.results[0][1]
+
+    def made_by(self, element: Callable[[Context, Index], Node]) -> list[Lazy]:
+        operands = [each for each in flatten(self.args)[0] if isinstance(each, Lazy)]
+        return [Lazy(self.sizes, self.dtype, element, sites_of(operands))]
+
+    def refusal(self, why: str) -> NotFusable:
+        return NotFusable(f"cannot fuse {self.name}: {why}")
+
+
+Rule = Callable[[AtenCall], list[Lazy]]
+
+
+class Rules(dict[str, Rule]):
+    """The rules of one kind, by their operators' names."""
+
+    def of(self, *names: str) -> Callable[[Rule], Rule]:
+        """A decorator that makes a function the rule of these operators."""
+
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(names, rule))
+            return rule
+
+        return register

@@ -1,0 +1,1 @@
+"""The back end: from a kernel spec to Triton source."""

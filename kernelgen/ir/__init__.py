@@ -1,0 +1,1 @@
+"""What is computed: operations, expressions, monoids, gradients, and evaluation by torch."""

@@ -1,0 +1,1 @@
+"""How the work is cut: merged axes, the choice of tile, and the size-free kernel spec."""

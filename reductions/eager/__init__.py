@@ -1,0 +1,1 @@
+"""An eager call's way to a cached plan, and its autograd."""

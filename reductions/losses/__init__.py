@@ -1,0 +1,1 @@
+"""Losses that save no probabilities for the backward pass."""
