@@ -14,7 +14,8 @@ from truefold.backends.runtime.backend import BACKENDS, instantiate, obstacle
 from truefold.cli import display
 from truefold.cli.version import own_version
 from truefold.compat import launcher, routes
-from truefold.compat.torch_internals import aten_calls, export
+from truefold.compat.torch_internals.calls import aten_calls
+from truefold.compat.torch_internals.graphs import export
 
 
 def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, Any]:

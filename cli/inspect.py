@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from truefold.backends.runtime import aliasing, document, tfold
 from truefold.backends.runtime.backend import BACKENDS, instantiate
-from truefold.backends.runtime.signature import Signature
+from truefold.backends.runtime.format import aliasing, document, tfold
+from truefold.backends.runtime.program.signature import Signature
 from truefold.cli import display
 from truefold.cli.run import output_names
 

@@ -17,7 +17,7 @@ from truefold.backends import compiler
 from truefold.backends.runtime.backend import BACKENDS
 from truefold.cli import display
 from truefold.cli.outputs import check_output
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 # An entry that only a .pt2 has: today's, and that of torch 2.7 and before.
 _MARKS = ("archive_format", "serialized_exported_program.json")

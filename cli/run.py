@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 
 from truefold.backends import runtime
-from truefold.backends.runtime import aliasing, archive, tfold, trees, weights
-from truefold.backends.runtime.signature import Input, Signature
+from truefold.backends.runtime.format import aliasing, archive, tfold, weights
+from truefold.backends.runtime.program import trees
+from truefold.backends.runtime.program.signature import Input, Signature
 from truefold.cli import display
 from truefold.cli.outputs import check_output
 

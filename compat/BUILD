@@ -51,10 +51,40 @@ truefold_library(
 )
 
 truefold_library(
-    name = "torch_internals",
-    srcs = glob(["torch_internals/**/*.py"]),
-    visibility = ["//:torch_internals_users"],
+    name = "torch_base",
+    srcs = [
+        "torch_internals/__init__.py",
+        "torch_internals/pytree.py",
+    ],
     deps = [":features"],
+)
+
+[truefold_library(
+    name = "torch_" + topic,
+    srcs = glob(["torch_internals/{}/*.py".format(topic)]),
+    visibility = ["//:torch_internals_users"],
+    deps = [":torch_base"],
+) for topic in [
+    "calls",
+    "graphs",
+    "state",
+]]
+
+truefold_library(
+    name = "torch_internals",
+    srcs = glob(
+        ["torch_internals/*.py"],
+        exclude = [
+            "torch_internals/__init__.py",
+            "torch_internals/pytree.py",
+        ],
+    ),
+    visibility = ["//:torch_internals_users"],
+    deps = [
+        ":torch_calls",
+        ":torch_graphs",
+        ":torch_state",
+    ],
 )
 
 truefold_library(

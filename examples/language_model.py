@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from truefold import backends, optim, reductions
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 VOCABULARY = 256
 HEAD_WIDTH = 32

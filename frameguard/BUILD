@@ -4,5 +4,5 @@ truefold_library(
     name = "frameguard",
     srcs = glob(["**/*.py"]) + ["py.typed"],
     visibility = ["//:frameguard_users"],
-    deps = ["//compat:torch_internals"],
+    deps = ["//compat:torch_state"],
 )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.fx
 
-from truefold.compat.torch_internals import state_dynamo
-from truefold.compat.torch_internals.state_dynamo import Backend
+from truefold.compat.torch_internals.state import dynamo
+from truefold.compat.torch_internals.state.dynamo import Backend
 from truefold.frameguard.footprint import footprint_of
 from truefold.frameguard.registry import Watch
 from truefold.frameguard.wrapper import guard_compiled
@@ -31,8 +31,8 @@ class _GuardedBackend:
         compiled = self.compiler(graph, example_inputs, **options)
         if not watch.plan.states or not callable(compiled):
             return compiled
-        return state_dynamo.wrap_compiled(
-            compiled, lambda inner: guard_compiled(inner, watch, state_dynamo.arity(inner, inputs))
+        return dynamo.wrap_compiled(
+            compiled, lambda inner: guard_compiled(inner, watch, dynamo.arity(inner, inputs))
         )
 
     def reset(self) -> None:
@@ -67,4 +67,4 @@ def wrap_backend(backend: str | Backend = "inductor", *, process_wide: bool = Fa
     if not isinstance(backend, str) and not callable(backend):
         raise TypeError(f"expected a backend's name or a callable, but got {backend!r}")
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", "backend")
-    return _GuardedBackend(state_dynamo.lookup_backend(backend), process_wide, f"guarded_{name}")
+    return _GuardedBackend(dynamo.lookup_backend(backend), process_wide, f"guarded_{name}")

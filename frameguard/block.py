@@ -9,7 +9,7 @@ import sys
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from truefold.compat.torch_internals.state_dynamo import never_compile
+from truefold.compat.torch_internals.state.dynamo import never_compile
 from truefold.frameguard.plan import Plan
 from truefold.frameguard.registry import EVERYTHING, PER_THREAD
 

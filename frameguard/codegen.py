@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from truefold.compat.torch_internals.state import State
-from truefold.compat.torch_internals.state_dynamo import never_compile
+from truefold.compat.torch_internals.state.dynamo import never_compile
+from truefold.compat.torch_internals.state.record import State
 
 
 class Source:

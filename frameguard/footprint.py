@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.fx
 
-from truefold.compat.torch_internals import state_calls
-from truefold.compat.torch_internals.state import State
-from truefold.compat.torch_internals.state_table import STATES
+from truefold.compat.torch_internals.state import inert_calls
+from truefold.compat.torch_internals.state.record import State
+from truefold.compat.torch_internals.state.table import STATES
 
 _KNOWN_WRITERS = frozenset(writer for state in STATES for writer in state.writers)
 
@@ -46,7 +46,7 @@ def footprint_of(target: object, *, process_wide: bool) -> Footprint:
     reader.read_module(target)
     found = Footprint(frozenset(reader.calls), reader.opaque, process_wide)
     # Only a graph is taken at its word. Any other module is code like any other.
-    return found if state_calls.graph_of(target) else replace(found, any_per_thread=True)
+    return found if inert_calls.graph_of(target) else replace(found, any_per_thread=True)
 
 
 class _Reader:
@@ -61,13 +61,13 @@ class _Reader:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
-        if any(True for _ in state_calls.foreign_hooks(module)):
+        if any(True for _ in inert_calls.foreign_hooks(module)):
             self.opaque = True
-        if (graph := state_calls.graph_of(module)) is not None:
+        if (graph := inert_calls.graph_of(module)) is not None:
             for node in graph.nodes:
                 self._read_node(module, node)
             return
-        if not state_calls.is_stock_layer(module):
+        if not inert_calls.is_stock_layer(module):
             self.opaque = True
         for child in module.children():
             self.read_module(child)
@@ -76,7 +76,7 @@ class _Reader:
         if node.op == "call_function":
             self._read_call(node.target)
         elif node.op == "call_method":
-            self.opaque |= not state_calls.is_inert_method(node)
+            self.opaque |= not inert_calls.is_inert_method(node)
         elif node.op in ("call_module", "get_attr"):
             value = _attribute(root, str(node.target))
             if isinstance(value, torch.nn.Module):
@@ -88,14 +88,14 @@ class _Reader:
             self.opaque |= _runs_an_unseen_function(node)
 
     def _read_call(self, target: Any) -> None:
-        name = state_calls.torch_name(target)
+        name = inert_calls.torch_name(target)
         if name is not None:
             self.calls.add(name)
         if type(target).__hash__ is not None:
             self.calls.add(target)
         if packet := getattr(target, "overloadpacket", None):
             self.calls.add(packet)
-        if name not in _KNOWN_WRITERS and not state_calls.is_inert_function(target):
+        if name not in _KNOWN_WRITERS and not inert_calls.is_inert_function(target):
             self.opaque = True
 
 
@@ -113,6 +113,6 @@ def _constants(node: torch.fx.Node) -> Iterator[object]:
 
 def _runs_an_unseen_function(node: torch.fx.Node) -> bool:
     """Whether a higher-order operator gets its body from somewhere other than the module."""
-    return state_calls.is_higher_order(node.target) and not any(
+    return inert_calls.is_higher_order(node.target) and not any(
         source.op == "get_attr" for source in node.all_input_nodes
     )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.fx
 
-from truefold.compat.torch_internals import state_calls, state_dynamo
+from truefold.compat.torch_internals.state import dynamo, inert_calls
 from truefold.frameguard.footprint import footprint_of
 from truefold.frameguard.registry import Watch
 from truefold.frameguard.wrapper import guard_function
@@ -27,14 +27,14 @@ class _Guard:
 
     def __init__(self, module: torch.nn.Module, process_wide: bool) -> None:
         self.module = module
-        self.call = state_dynamo.compilable(module)
+        self.call = dynamo.compilable(module)
         self.process_wide = process_wide
         self.read_module()
 
     def read_module(self) -> None:
-        self.is_graph = state_calls.graph_of(self.module) is not None
+        self.is_graph = inert_calls.graph_of(self.module) is not None
         self.watch = Watch(footprint_of(self.module, process_wide=self.process_wide))
-        self.revision = state_calls.revision(self.module) if self.is_graph else None
+        self.revision = inert_calls.revision(self.module) if self.is_graph else None
         self._forward: Any = None
 
     def forward(self) -> Any:
@@ -53,7 +53,7 @@ def _guard_of(face: Any) -> _Guard:
         object.__setattr__(plain, "__dict__", vars(face))
         guard = _Guard(plain, face._frameguard_process_wide)
         object.__setattr__(face, "_frameguard", guard)
-    if guard.is_graph and guard.revision != state_calls.revision(guard.module):
+    if guard.is_graph and guard.revision != inert_calls.revision(guard.module):
         guard.read_module()
     return guard
 
@@ -73,8 +73,8 @@ def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-state_dynamo.never_compile(_call, callees=False)
-state_dynamo.never_compile(_guard_of, callees=True)
+dynamo.never_compile(_call, callees=False)
+dynamo.never_compile(_guard_of, callees=True)
 
 
 class _Forward:

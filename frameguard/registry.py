@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from truefold.compat.torch_internals.state import State
-from truefold.compat.torch_internals.state_table import STATES
+from truefold.compat.torch_internals.state.record import State
+from truefold.compat.torch_internals.state.table import STATES
 from truefold.frameguard.footprint import Footprint
 from truefold.frameguard.plan import Plan
 

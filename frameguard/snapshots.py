@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from truefold.compat.torch_internals.state import State
-from truefold.compat.torch_internals.state_table import STATES
+from truefold.compat.torch_internals.state.record import State
+from truefold.compat.torch_internals.state.table import STATES
 from truefold.frameguard import registry
 from truefold.frameguard.plan import describe_failure, restore, unchanged
 

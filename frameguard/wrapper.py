@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from truefold.compat.torch_internals import state_dynamo
+from truefold.compat.torch_internals.state import dynamo
 from truefold.frameguard.codegen import Source
 from truefold.frameguard.registry import Watch
 
@@ -22,7 +22,7 @@ def guard_function(function: Callable[..., Any], watch: Watch) -> Callable[..., 
             raise
 
     # torch.compile(guarded(f)) then compiles f, and leaves the guard outside the graph.
-    state_dynamo.never_compile(guard, callees=False)
+    dynamo.never_compile(guard, callees=False)
     return _dressed_as(function, guard)
 
 
@@ -68,5 +68,5 @@ def guard_compiled(function: Callable[..., Any], watch: Watch, arity: int) -> Ca
 
 
 def _dressed_as(function: Callable[..., Any], guard: Callable[..., Any]) -> Callable[..., Any]:
-    vars(guard).update(state_dynamo.wrapper_attributes(function))
+    vars(guard).update(dynamo.wrapper_attributes(function))
     return functools.update_wrapper(guard, function, updated=())

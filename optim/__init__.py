@@ -10,8 +10,8 @@
 (tensor([0.9000, 1.1000]), tensor(5.))
 """
 
+from truefold.optim.engine.plan import Part
 from truefold.optim.functional import adam, adamw
 from truefold.optim.optimizers import Adam, AdamW, explain
-from truefold.optim.plan import Part
 
 __all__ = ["Adam", "AdamW", "Part", "adam", "adamw", "explain"]

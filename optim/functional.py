@@ -9,9 +9,9 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.compat.torch_internals import sharding
-from truefold.optim import capture, stateless
-from truefold.optim import differentiable as autograd_route
-from truefold.optim.operands import Operands, Scaling, Structure
+from truefold.optim.aten_step import differentiable as autograd_route
+from truefold.optim.engine import capture, stateless
+from truefold.optim.engine.operands import Operands, Scaling, Structure
 from truefold.optim.options import Hyperparameters, Rule, Scalar
 from truefold.optim.state import is_step_for
 

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.compat.torch_internals import sharding
-from truefold.optim import capture, options, shared_values, stateless
-from truefold.optim import differentiable as autograd_route
-from truefold.optim.operands import Operands, Scaling, gather, gather_traceably
+from truefold.optim import options, shared_values
+from truefold.optim.aten_step import differentiable as autograd_route
+from truefold.optim.engine import capture, stateless
+from truefold.optim.engine.operands import Operands, Scaling, gather, gather_traceably
+from truefold.optim.engine.plan import Part
+from truefold.optim.engine.state_guard import States, Vault
+from truefold.optim.engine.stepper import Stepper
 from truefold.optim.options import Rounding, Scalar
-from truefold.optim.plan import Part
 from truefold.optim.state import Loading, State, completed_state
-from truefold.optim.stepper import Stepper
-from truefold.optim.vault import States, Vault
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 _Loss = TypeVar("_Loss")

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim import capture, operands, options
+from truefold.optim import options
+from truefold.optim.engine import capture, operands
 from truefold.optim.options import Group
 
 State = dict[str, Any]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truefold.compat.flags import features
 from truefold.compat.torch_internals import dispatch
-from truefold.compat.torch_internals.tracing import flatten, unflatten
+from truefold.compat.torch_internals.pytree import flatten, unflatten
 from truefold.kernelgen.aten import iteration_space, tracing
 from truefold.kernelgen.errors import NoKernel, NotFusable
 from truefold.kernelgen.ir import autodiff

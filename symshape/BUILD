@@ -15,6 +15,6 @@ truefold_library(
     visibility = ["//:symshape_users"],
     deps = [
         ":symshape",
-        "//compat:torch_internals",
+        "//compat:torch_graphs",
     ],
 )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truefold.compat import versions
-from truefold.compat.torch_internals import symbolic_export
+from truefold.compat.torch_internals.graphs import symbolic_export
 from truefold.symshape.env import ShapeEnv
 from truefold.symshape.functions import sym_float, sym_int, sym_max, sym_min, sym_not, sym_sqrt
 from truefold.symshape.wrappers import IntLike

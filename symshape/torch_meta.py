@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truefold.compat import versions
-from truefold.compat.torch_internals import symbolic_node
+from truefold.compat.torch_internals.graphs import symbolic_node
 from truefold.symshape import functions, shapes
 from truefold.symshape.errors import GuardError
 from truefold.symshape.wrappers import IntLike, Symbolic

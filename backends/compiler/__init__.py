@@ -1,19 +1,19 @@
 """Lowers exported programs. None of this is needed where a lowered model runs."""
 
 # ruff: noqa: E402
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 export.require_export()  # An older torch would fail below, with an error that explains nothing.
 
 from truefold.backends.compiler.conformance import ConformanceReport, check_conformance
-from truefold.backends.compiler.flat import FlatProgram, flatten
+from truefold.backends.compiler.errors import LoweringError
+from truefold.backends.compiler.graph.flat import FlatProgram, flatten
 from truefold.backends.compiler.lowering import (
     get_preprocess,
     has_preprocess,
     lower,
     register_preprocess,
 )
-from truefold.backends.compiler.problems import LoweringError
 
 __all__ = [
     "ConformanceReport",

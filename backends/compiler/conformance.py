@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from truefold.backends.compiler.conformance_models import CASES, WIDTH, Case
+from truefold.backends.compiler.errors import LoweringError
 from truefold.backends.compiler.lowering import lower
-from truefold.backends.compiler.problems import LoweringError
 from truefold.backends.runtime.backend import BACKENDS
 from truefold.backends.runtime.errors import BackendUnavailableError
 from truefold.backends.runtime.loading import load
 from truefold.backends.runtime.module import LoweredModule
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 _MAX_BATCH = 300
 

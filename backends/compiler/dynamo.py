@@ -10,12 +10,13 @@ import torch
 from torch.fx import GraphModule
 
 from truefold import frameguard
-from truefold.backends.compiler import flat, fused, in_process, steps
-from truefold.backends.compiler.problems import LoweringError
-from truefold.backends.compiler.sizes import Sizes
-from truefold.backends.runtime.fused import Method
+from truefold.backends.compiler.errors import LoweringError
+from truefold.backends.compiler.fusion import jit_planner, pipeline
+from truefold.backends.compiler.graph import block_writer, flat
+from truefold.backends.compiler.graph.sizes import Sizes
+from truefold.backends.runtime.fusion.backend import Method
 from truefold.compat import routes
-from truefold.compat.torch_internals import aot_autograd, export
+from truefold.compat.torch_internals.graphs import aot_autograd, export
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +60,9 @@ def _fuse(module: GraphModule) -> Method:
     program = aot_autograd.like_exported(module)
     labels = [node.name for node in module.graph.find_nodes(op="placeholder")]
     graph, sizes = flat.from_module(module), Sizes(program, labels, guards=False)
-    context = steps.Context(device, {}, unlisted={})
+    context = block_writer.Context(device, {}, unlisted={})
     with aot_autograd.outside_tracing():
-        method = fused.method(graph, sizes, context, in_process.planned_when_called(device))
+        method = pipeline.method(graph, sizes, context, jit_planner.planned_when_called(device))
         if context.problems:
             raise LoweringError(context.problems)
         processed = {"weights": context.weights, "methods": {"forward": method}}

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from truefold.backends.compiler import flat, signatures
-from truefold.backends.runtime import document, tfold
+from truefold.backends.compiler.graph import flat, signatures
 from truefold.backends.runtime.backend import (
     BACKENDS,
     Backend,
@@ -19,9 +18,10 @@ from truefold.backends.runtime.backend import (
     instantiate,
     obstacle,
 )
+from truefold.backends.runtime.format import document, tfold
 from truefold.backends.runtime.module import LoweredModule, check_method_names, indexed
 from truefold.backends.runtime.registry import Registry
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 Preprocess = Callable[[Mapping[str, ExportedProgram], MethodCompileSpec], Any]
 
@@ -36,7 +36,7 @@ PREPROCESSES: Registry[Preprocess] = Registry(
     "truefold.preprocess",
     {
         "reference": "truefold.backends.compiler.reference:preprocess",
-        "triton": "truefold.backends.compiler.fused:preprocess",
+        "triton": "truefold.backends.compiler.fusion.pipeline:preprocess",
     },
     _check,
 )
@@ -166,9 +166,11 @@ def _spec(given: object, programs: Mapping[str, object]) -> dict[str, dict[str, 
 def _stand_in(backend: str) -> type[Backend] | None:
     if backend != "triton":
         return None
-    from truefold.backends.compiler import in_process  # Only this backend needs the generator.
+    from truefold.backends.compiler.fusion import (
+        jit_planner,
+    )  # Only this backend needs the generator.
 
-    return in_process.stand_in()
+    return jit_planner.stand_in()
 
 
 def _device(cls: type[Backend], exported_on: torch.device) -> torch.device:

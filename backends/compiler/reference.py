@@ -10,10 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from truefold.backends.compiler import flat, steps, tidy
-from truefold.backends.compiler.problems import LoweringError
+from truefold.backends.compiler.errors import LoweringError
+from truefold.backends.compiler.graph import block_writer, flat, normalize
 from truefold.backends.runtime.backend import MethodCompileSpec
-from truefold.compat.torch_internals import export
+from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
 
@@ -42,11 +42,11 @@ def preprocess(
     """Each program as a block of ATen calls."""
     check_keys("reference", method_compile_spec, ())
     program = flat.flatten(programs)
-    context = steps.Context(flat.device_of(programs), program.weights)
+    context = block_writer.Context(flat.device_of(programs), program.weights)
     methods = {}
     for name, graph in program.graphs.items():
         overwrite_dead_operands(graph)
-        methods[name] = steps.write(graph, context)
+        methods[name] = block_writer.write(graph, context)
     if context.problems:
         raise LoweringError(context.problems)
     return {"weights": context.weights, "methods": methods}
@@ -71,9 +71,11 @@ def overwrite_dead_operands(graph: Graph) -> None:
     def can_overwrite(operand: Any, node: Node) -> bool:
         return (
             isinstance(operand, Node)
-            and tidy.owns_memory(operand)
+            and normalize.owns_memory(operand)
             and _kind(operand) == _kind(node)
-            and all(position[u] <= position[node] and tidy.owns_memory(u) for u in operand.users)
+            and all(
+                position[u] <= position[node] and normalize.owns_memory(u) for u in operand.users
+            )
         )
 
     chosen = [n for n in graph.nodes if n.target in _IN_PLACE and can_overwrite(n.args[0], n)]

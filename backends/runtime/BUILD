@@ -7,7 +7,7 @@ truefold_library(
     deps = [
         "//backends",
         "//compat:launcher",
-        "//compat:torch_internals",
+        "//compat:torch_calls",
         "//symshape",
     ],
 )

@@ -76,7 +76,7 @@ BACKENDS: Registry[type[Backend]] = Registry(
     "truefold.backends",
     {
         "reference": "truefold.backends.runtime.reference:ReferenceBackend",
-        "triton": "truefold.backends.runtime.fused:TritonBackend",
+        "triton": "truefold.backends.runtime.fusion.backend:TritonBackend",
     },
     _check,
 )

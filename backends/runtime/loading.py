@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from truefold.backends.runtime import document, tfold
-from truefold.backends.runtime.archive import Progress
 from truefold.backends.runtime.backend import BACKENDS, instantiate
 from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, brief, reading
+from truefold.backends.runtime.format import document, tfold
+from truefold.backends.runtime.format.archive import Progress
 from truefold.backends.runtime.module import (
     LoweredModule,
     available,
@@ -21,7 +21,7 @@ from truefold.backends.runtime.module import (
     check_method_names,
     indexed,
 )
-from truefold.compat.torch_internals import cuda_libraries
+from truefold.compat.torch_internals.calls import cuda_libraries
 
 # Such a model has matrix products, and takes long enough to load to hide the start of cuBLAS.
 _LARGE_MODEL_BYTES = 16 << 20

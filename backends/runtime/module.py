@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from truefold.backends.runtime import document, tfold
-from truefold.backends.runtime.archive import Progress
 from truefold.backends.runtime.backend import BACKENDS, Backend, instantiate, obstacle
-from truefold.backends.runtime.document import Document
 from truefold.backends.runtime.errors import BackendUnavailableError, brief
-from truefold.backends.runtime.signature import Signature
-from truefold.compat.torch_internals import aten_calls
+from truefold.backends.runtime.format import document, tfold
+from truefold.backends.runtime.format.archive import Progress
+from truefold.backends.runtime.format.document import Document
+from truefold.backends.runtime.program.signature import Signature
+from truefold.compat.torch_internals.calls import aten_calls
 
 
 class LoweredModule(torch.nn.Module):

@@ -6,9 +6,9 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truefold.backends.runtime import program
 from truefold.backends.runtime.backend import Backend, MethodCompileSpec
 from truefold.backends.runtime.errors import reading
+from truefold.backends.runtime.program import linker
 
 
 class ReferenceBackend(Backend):
@@ -18,13 +18,13 @@ class ReferenceBackend(Backend):
 
     def compile(
         self, processed: Any, method_compile_spec: MethodCompileSpec
-    ) -> Mapping[str, program.Linked]:
+    ) -> Mapping[str, linker.Linked]:
         with reading("the program"):
-            scope = program.Scope(processed["weights"], self.device, {})
+            scope = linker.Scope(processed["weights"], self.device, {})
             methods = processed["methods"]
-            return {name: program.link(methods[name], scope) for name in method_compile_spec}
+            return {name: linker.link(methods[name], scope) for name in method_compile_spec}
 
-    def execute(self, handle: program.Linked, inputs: Sequence[Any]) -> Sequence[Any]:
+    def execute(self, handle: linker.Linked, inputs: Sequence[Any]) -> Sequence[Any]:
         return handle(None, *inputs)
 
     def describe(self, processed: Any) -> Mapping[str, Any]:

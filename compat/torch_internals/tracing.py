@@ -6,12 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
-unflatten: Callable[[list[Any], Any], Any] = _pytree.tree_unflatten
-tree_map: Callable[[Callable[[Any], Any], Any], Any] = _pytree.tree_map
+from truefold.compat.torch_internals.pytree import tree_map
 
 _CPP_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

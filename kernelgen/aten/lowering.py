@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from truefold.compat.torch_internals.tracing import flatten, named_arguments, operator_name
+from truefold.compat.torch_internals.pytree import flatten
+from truefold.compat.torch_internals.tracing import named_arguments, operator_name
 from truefold.kernelgen.aten import pointwise_rules, reduction_rules, view_rules
 from truefold.kernelgen.aten.lazy import Lazy
 from truefold.kernelgen.aten.rules import AtenCall, Result, Rules

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truefold.compat.torch_internals.tracing import flatten
+from truefold.compat.torch_internals.pytree import flatten
 from truefold.kernelgen.aten.lazy import Context, Lazy, sites_of
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import Known

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from truefold.compat.torch_internals import tracing
-from truefold.compat.torch_internals.tracing import StandIn, operator_name, tree_map
+from truefold.compat.torch_internals.pytree import flatten, tree_map
+from truefold.compat.torch_internals.tracing import StandIn, operator_name
 from truefold.kernelgen.aten import lowering
 from truefold.kernelgen.aten.lazy import Lazy, source
 from truefold.kernelgen.errors import NotFusable
@@ -81,7 +82,7 @@ class Trace:
         if kwargs.get("device") not in (None, self._device) and name == "_to_copy":
             raise NotFusable(f"cannot fuse a move to {kwargs['device']}")
         returned = run()
-        outputs = [each for each in tracing.flatten(returned)[0] if isinstance(each, StandIn)]
+        outputs = [each for each in flatten(returned)[0] if isinstance(each, StandIn)]
         results = [(tuple(each.shape), each.dtype) for each in outputs]
         try:
             lazies = lowering.lower(operator, lazy_args, lazy_kwargs, results, name=name)

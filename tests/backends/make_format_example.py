@@ -10,7 +10,7 @@ import torch
 
 from tests.backends import files
 from truefold import backends, compat
-from truefold.backends.runtime import tfold
+from truefold.backends.runtime.format import tfold
 
 
 class Model(torch.nn.Module):

@@ -4,7 +4,7 @@ import torch
 from torch.export import Dim
 
 from truefold import backends
-from truefold.backends.runtime.fused import TritonBackend
+from truefold.backends.runtime.fusion.backend import TritonBackend
 
 BATCH = Dim("batch", min=1, max=64)
 SEQ = Dim("seq", min=1, max=512)

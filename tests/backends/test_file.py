@@ -17,7 +17,7 @@ from tests.backends import files
 from tests.harness.depth import examples
 from tests.harness.process import run_python
 from truefold.backends import runtime
-from truefold.backends.runtime import archive, document, tfold
+from truefold.backends.runtime.format import archive, document, tfold
 
 X = torch.tensor([[1.0, 0.0, 2.0]])
 OPTIONS = {"gain": 2, "shift": torch.tensor([[0.5]])}

@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backends.programs import BATCH, SEQ, export, layouts, lowered, operations
 from truefold import backends
-from truefold.backends.runtime import allowlist, operators
-from truefold.backends.runtime.program import Scope, link_halves
+from truefold.backends.runtime.program import allowlist, operators
+from truefold.backends.runtime.program.linker import Scope, link_halves
 from truefold.compat import versions
-from truefold.compat.torch_internals import aten_calls
+from truefold.compat.torch_internals.calls import aten_calls
 
 
 class Scale(backends.Backend):

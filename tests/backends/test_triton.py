@@ -14,8 +14,9 @@ from tests.backends import programs
 from tests.backends.programs import BATCH, SEQ, export, fused, kernels, layouts, lowered, report
 from tests.harness.process import run_python
 from truefold import backends, compat, symshape
-from truefold.backends.runtime import fused as runtime_half
-from truefold.backends.runtime import fused_steps, tfold
+from truefold.backends.runtime.format import tfold
+from truefold.backends.runtime.fusion import backend as runtime_half
+from truefold.backends.runtime.fusion import steps as fused_steps
 
 WIDTH = 16
 TEXT = {0: BATCH, 1: SEQ}

@@ -187,7 +187,7 @@ def test_help_needs_no_torch_and_run_no_compiler(folder, tmp_path):
     assert "torch" not in imported("--help")
     modules = imported("run", "model.tfold", "-i", "in.safetensors", "-o", str(tmp_path / "out"))
     assert "truefold.backends.runtime.module" in modules
-    assert not modules & {"triton", "sympy", "truefold.backends.compiler.flat"}
+    assert not modules & {"triton", "sympy", "truefold.backends.compiler.graph.flat"}
 
 
 def test_long_work_shows_progress_and_short_work_does_not(monkeypatch):

@@ -433,7 +433,7 @@ class TestCuda:
         assert torch.cuda.current_stream(1) == torch.cuda.default_stream(1)
 
     def test_three_simulated_devices(self, monkeypatch):
-        from truefold.compat.torch_internals import state_cuda
+        from truefold.compat.torch_internals.state import cuda as state_cuda
 
         if "cuda.device" not in snapshot():
             pytest.skip("this torch was built without CUDA")

@@ -8,7 +8,7 @@ import torch
 from tests.harness.depth import DEEP, examples
 from truefold import compat, optim
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim import aten
+from truefold.optim.aten_step import step as aten_step
 
 
 class Route(NamedTuple):
@@ -42,7 +42,7 @@ def accelerator(monkeypatch):
     """Our code for a device that has no kernel and must not be waited for. The CPU can act one."""
     # torch's fused step on a GPU is less exact than these tests ask, and has a test of its own.
     monkeypatch.setattr(internals, "HAS_FUSED_ADAM", False)
-    monkeypatch.setattr(aten, "is_host", lambda device: False)
+    monkeypatch.setattr(aten_step, "is_host", lambda device: False)
     with compat.override(triton=False):
         yield Route("aten", torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
 

@@ -1,7 +1,7 @@
 """Kernels that between them use every line of the generator."""
 
-from truefold.optim import kernels
-from truefold.optim.kernels import Variant
+from truefold.optim.triton_step import kernels
+from truefold.optim.triton_step.kernels import Variant
 
 _FP16, _BF16, _FP32, _FP64 = kernels.TYPES
 

@@ -11,7 +11,7 @@ from tests.optim.sources import VARIANTS
 from truefold import compat, optim
 from truefold.compat import compiler
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim import kernels
+from truefold.optim.triton_step import kernels
 
 traceable = pytest.mark.skipif(not internals.STEP_IS_TRACEABLE, reason="needs torch 2.11")
 FP32, BF16 = torch.float32, torch.bfloat16

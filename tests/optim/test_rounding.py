@@ -15,7 +15,7 @@ from tests.optim.reference import (
     widened,
 )
 from truefold import optim
-from truefold.optim import aten
+from truefold.optim.aten_step import step as aten_step
 
 NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
@@ -125,7 +125,7 @@ def test_the_bits_are_the_same_on_every_route_and_in_every_layout(kernel, monkey
     options = {"rounding": "stochastic", "seed": 2**40 + 1}
     results = [decayed_once(kernel, each, 2**-10, **options) for each in layouts]
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(aten, "CPU_PIECE", 50)
+    monkeypatch.setattr(aten_step, "CPU_PIECE", 50)
     cpu = kernel._replace(name="aten", device=torch.device("cpu"))
     results += [decayed_once(cpu, each, 2**-10, **options) for each in layouts]
     assert not torch.equal(results[0], (values.float() * (1 - 2**-10)).to(dtype))

@@ -21,7 +21,8 @@ from tests.optim.reference import (
 )
 from truefold import optim
 from truefold.compat import versions
-from truefold.optim import aten, kernels
+from truefold.optim.aten_step import step as aten_step
+from truefold.optim.triton_step import kernels
 
 CHUNK = kernels.UPDATE_GEOMETRY.chunk
 
@@ -91,8 +92,8 @@ def views(draw, shape):
 @hypothesis.settings(max_examples=examples(brief=6, deep=25))
 @hypothesis.given(data=st.data(), shape=st.lists(st.integers(1, 6), max_size=4))
 def test_any_strides_and_the_neighbours_are_untouched(route, monkeypatch, data, shape):
-    monkeypatch.setattr(aten, "CPU_PIECE", 16)
-    monkeypatch.setattr(aten, "ACCELERATOR_PIECE", 16)
+    monkeypatch.setattr(aten_step, "CPU_PIECE", 16)
+    monkeypatch.setattr(aten_step, "ACCELERATOR_PIECE", 16)
     dtype = data.draw(st.sampled_from([torch.float32, torch.complex64]))
     base, param = data.draw(views(shape))(dtype, route.device)
     before = base.clone()
@@ -107,7 +108,7 @@ def test_any_strides_and_the_neighbours_are_untouched(route, monkeypatch, data, 
 
 
 def test_strided_tensors_of_several_chunks(route, monkeypatch):
-    monkeypatch.setattr(aten, "CPU_PIECE", 1000)
+    monkeypatch.setattr(aten_step, "CPU_PIECE", 1000)
     channels_last = torch.randn(9, 16, 6, 6).to(route.device, memory_format=torch.channels_last)
     transposed = torch.randn(67, 71).to(route.device).t()
     shadow = Shadow(optim.AdamW([channels_last, transposed], lr=0.1, max_grad_norm=50.0))
@@ -333,7 +334,7 @@ def test_clipping_is_global_and_leaves_the_gradients(route, limit):
 
 def test_the_norm_of_many_chunks_is_right_and_repeats(route, monkeypatch):
     monkeypatch.setattr(kernels, "NORM_GEOMETRY", kernels.Geometry(16, 8, 8, 1))
-    monkeypatch.setattr(aten, "CPU_PIECE", 16)
+    monkeypatch.setattr(aten_step, "CPU_PIECE", 16)
     params = parameters(route.device, 100, (9, 7), 0, dtype=torch.float64)
     give_gradients(params)
     params[1].grad = params[1].grad.t().contiguous().t()

@@ -6,7 +6,7 @@ import torch
 from tests.optim.reference import Shadow, give_gradients, parameters
 from truefold import optim
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim import plan
+from truefold.optim.engine import plan
 
 pytestmark = pytest.mark.skipif(
     not internals.COUNTS_HOLDERS, reason="this torch cannot count a storage's holders"

@@ -15,6 +15,7 @@ from truefold.compat import compiler, routes
 from truefold.kernelgen.aten.catalog import OPERATIONS, Arguments
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.plan import make_plan
+from truefold.kernelgen.tiling import forcing
 from truefold.reductions import define_api, fusion, inspection, laws, operations, override
 from truefold.reductions.eager import plan_cache
 from truefold.reductions.losses import cross_entropy
@@ -77,7 +78,7 @@ def test_wide_kernels_are_right(kernel_device, form, forced, monkeypatch):
     for module in ("computation", "layout"):
         monkeypatch.setattr(f"truefold.reductions.{module}.INT32_LIMIT", 0)
     x = torch.randint(5, (3, 45), device=kernel_device).float()
-    with reductions.schedule.forced(forced):
+    with forcing.forced(forced):
         assert "tl.int64" in reductions.explain(reductions.sum, x, 1).source
         assert on_kernel(reductions.argmax, x, 1).equal(x.argmax(1))
         torch.testing.assert_close(on_kernel(reductions.softmax, x, 1), x.softmax(1))

@@ -1,0 +1,1 @@
+"""The triton backend's passes, partitioner and planners."""

@@ -1,0 +1,210 @@
+"""A group of nodes in the terms of the reductions generator."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from truefold import symshape
+from truefold.backends.compiler.fusion.layouts import Layouts
+from truefold.backends.compiler.fusion.partition import Group
+from truefold.backends.compiler.graph.sizes import Sizes
+from truefold.backends.runtime.format import aliasing
+from truefold.compat.torch_internals.graphs import export
+from truefold.kernelgen.aten import iteration_space, lazy, lowering
+from truefold.kernelgen.errors import NotFusable
+from truefold.kernelgen.ir.computation import Computation, TensorSpec
+
+# Past these a kernel gains nothing, and takes ever longer to compile.
+_MAX_NODES = 48
+_MAX_BUFFERS = 24
+
+_SYMBOLIC = (symshape.SymInt, symshape.SymFloat, symshape.SymBool)
+_UNREMARKABLE = ("_to_copy", "add", "mul", "sub", "div")
+_LIBRARY_KERNELS = {
+    "a matrix product": "addbmm addmm addmv baddbmm bmm dot einsum linear matmul mm mv",
+    "a convolution": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution",
+}
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A recipe's value: its inputs are numbered first, and then its calls."""
+
+    number: int
+
+
+class _Call(NamedTuple):
+    target: Any
+    args: Any
+    kwargs: Any
+    results: list[tuple[tuple[Any, ...], torch.dtype]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a group computes, with no trace of where. The layers of a model have equal `repr`s.
+
+    Attributes:
+        inputs: Each is a walk over a buffer, from an offset.
+        outputs: Each is a value, and the strides to store it with.
+    """
+
+    inputs: list[tuple[TensorSpec, Any]]
+    calls: list[_Call]
+    outputs: list[tuple[_Value, tuple[Any, ...]]]
+
+    @property
+    def operations(self) -> list[str]:
+        return [name for call in self.calls if (name := export.base_name(call.target))]
+
+    @property
+    def shape(self) -> str:
+        """The first output's type and sizes."""
+        (sizes, dtype), *_ = self.calls[self.outputs[0][0].number - len(self.inputs)].results
+        return f"{aliasing.dtype_name(dtype)}{list(sizes)}"
+
+    def computation(
+        self,
+        convert: Callable[[Any], Any] = lambda number: number,
+        known: Any = symshape.known_true,
+    ) -> Computation:
+        """The generator's form, with each symbolic number put through `convert`.
+
+        Raises:
+            NotFusable: The calls do not make one kernel.
+        """
+
+        def of(nest: Any) -> Any:
+            return map_aggregate(nest, one)
+
+        def one(item: Any) -> Any:
+            if isinstance(item, _Value):
+                return values[item.number]
+            return convert(item) if isinstance(item, _SYMBOLIC) else item
+
+        values: list[Any] = []
+        specs = [TensorSpec(of(s.sizes), of(s.strides), s.dtype) for s, _ in self.inputs]
+        values += [lazy.source(i, specs[i], of(at)) for i, (_, at) in enumerate(self.inputs)]
+        for target, args, kwargs, results in self.calls:
+            if target is operator.getitem:
+                values.append(values[args[0].number][args[1]])
+                continue
+            made = lowering.lower(target, of(args), of(kwargs), of(results), known)
+            values.append(made if export.returns_several(target) else made[0])
+        outputs, strides = zip(*of(self.outputs), strict=True)
+        return iteration_space.assemble(self._title(), specs, outputs, strides, known).computation
+
+    def too_slight(self) -> str | None:
+        """Why a kernel of its own would not repay compiling, or None."""
+        (call, *others), kind = self.calls, lowering.kind_of(self.operations[0])
+        floats = call.results[0][1].is_floating_point and self.inputs
+        if others or floats or kind == "reduction":
+            return None
+        return "it is one small step, with nothing to fuse it with"
+
+    def _title(self) -> str:
+        names = dict.fromkeys(name for name in self.operations if lowering.kind_of(name) != "view")
+        notable = [name for name in names if name not in _UNREMARKABLE] or list(names)
+        return "_".join(name.strip("_") for name in notable[:3])
+
+
+class Recipes:
+    """Answers the partitioner's questions about one graph."""
+
+    def __init__(self, layouts: Layouts, sizes: Sizes) -> None:
+        self._layouts, self._sizes = layouts, sizes
+        self._refusals: dict[str, str | None] = {}
+
+    def obstacle(self, node: Node) -> str | None:
+        """Why `node` cannot be in any kernel, or None."""
+        name = export.base_name(node.target)
+        if node.op != "call_function" or name is None:
+            return "it is not an ATen operator"
+        if (kind := lowering.kind_of(name)) is None:
+            return _why_unknown(node, name)
+        if kind == "view" and not self._layouts.is_view(node):
+            return "it is a view whose strides are not known in advance"
+        if self._results(node) is None:
+            return "its size depends on data, or it is not on the kernels' device"
+        for operand in node.all_input_nodes:
+            if operand not in self._layouts and not self._is_number(operand, node):
+                return "an operand depends on data, or is not on the kernels' device"
+        shapes = [
+            self._layouts[n].sizes for n in (node, *node.all_input_nodes) if n in self._layouts
+        ]
+        if any(symshape.known_true(size == 0) for shape in shapes for size in shape):
+            return "a tensor is empty"
+        return None
+
+    def refusal(self, group: Group) -> str | None:
+        """Why the nodes of `group` do not make one kernel, or None."""
+        if len(group.nodes) > _MAX_NODES or len(group.inputs) + len(group.outputs) > _MAX_BUFFERS:
+            return "it has too many operands for one kernel"
+        if not group.outputs or any(node not in self._layouts for node in group.outputs):
+            return "its results are not all plain tensors"
+        recipe = self.recipe(group)
+        if (key := repr(recipe)) not in self._refusals:
+            try:
+                recipe.computation()
+                self._refusals[key] = None
+            except (NotFusable, symshape.UndecidableError) as error:
+                self._refusals[key] = str(error)
+        return self._refusals[key]
+
+    def recipe(self, group: Group) -> Recipe:
+        layouts = self._layouts
+        tensors = [node for node in group.inputs if node in layouts]
+        values: dict[Node, Any] = {n: _Value(i) for i, n in enumerate((*tensors, *group.nodes))}
+        values |= {node: self._sizes.of(node) for node in group.inputs if node not in layouts}
+        inputs = [
+            (
+                TensorSpec(layouts[n].sizes, layouts[n].strides, n.meta["val"].dtype),
+                layouts[n].offset,
+            )
+            for n in tensors
+        ]
+        calls = [
+            _Call(
+                n.target, *torch.fx.map_arg((n.args, n.kwargs), values.get), self._results(n) or []
+            )
+            for n in group.nodes
+        ]
+        return Recipe(inputs, calls, [(values[n], layouts[n].strides) for n in group.outputs])
+
+    def _results(self, node: Node) -> list[tuple[tuple[Any, ...], torch.dtype]] | None:
+        if node in self._layouts:
+            return [(self._layouts[node].sizes, node.meta["val"].dtype)]
+        examples = node.meta.get("val")
+        if not isinstance(examples, tuple | list):
+            return None
+        shapes = [self._sizes.shape(x) if isinstance(x, torch.Tensor) else None for x in examples]
+        results = [(s, x.dtype) for s, x in zip(shapes, examples, strict=True) if s is not None]
+        return results if len(results) == len(examples) else None
+
+    def _is_number(self, operand: Node, user: Node) -> bool:
+        number = self._sizes.of(operand)
+        if isinstance(number, symshape.SymFloat | symshape.SymBool):
+            # The generator promotes any symbolic number as it would an int.
+            tensors = [n.meta["val"] for n in user.all_input_nodes if n in self._layouts]
+            return bool(tensors) and all(x.is_floating_point() for x in tensors)
+        return number is not None
+
+
+def _why_unknown(node: Node, name: str) -> str:
+    for what, names in _LIBRARY_KERNELS.items():
+        if name in names.split():
+            return f"it is {what}, which the vendor's library does best"
+    if "attention" in name:
+        return "it is attention, which has fused kernels of its own"
+    if name == "copy_":
+        return "it updates a buffer or an input"
+    if export.is_random(node.target):
+        return "it draws random numbers from torch's generator"
+    return "the generator has no rule for it"

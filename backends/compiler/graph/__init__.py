@@ -1,0 +1,1 @@
+"""What every backend needs of an FX graph."""

@@ -1,0 +1,1 @@
+"""The triton backend's runtime: launches, size tables and CUDA graphs."""

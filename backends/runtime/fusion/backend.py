@@ -1,0 +1,171 @@
+"""The `triton` backend: compiled kernels beside ATen calls. It never imports Triton."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from truefold.backends.runtime.backend import Backend, MethodCompileSpec
+from truefold.backends.runtime.errors import BackendUnavailableError, natural, reading, text
+from truefold.backends.runtime.fusion import size_table
+from truefold.backends.runtime.fusion import steps as fused_steps
+from truefold.backends.runtime.fusion.cuda_graphs import GraphCache
+from truefold.backends.runtime.program import linker
+from truefold.backends.runtime.program.operators import Operation
+from truefold.backends.runtime.program.symbols import Symbols
+from truefold.compat import launcher
+from truefold.compat.kernel import Binary, Kernel, Param, capability
+
+DEFAULT_GRAPHS = 16
+_REMEMBERED_SIZES = 1024
+# Enough for a last product or kernel, with its allocation and its views.
+_TAIL_STEPS = 4
+
+
+class TritonBackend(Backend):
+    """docs/tfold-format.md describes its processed module."""
+
+    device_types: ClassVar[tuple[str, ...]] = ("cuda",)
+
+    def is_available(self) -> bool:
+        return torch.version.cuda is not None and torch.cuda.is_available()
+
+    def why_unavailable(self) -> str:
+        if torch.version.cuda is None:
+            return f"it needs an NVIDIA GPU, and torch {torch.__version__} is built without CUDA"
+        return "it needs an NVIDIA GPU, and torch sees none"
+
+    def compile(
+        self, processed: Any, method_compile_spec: MethodCompileSpec
+    ) -> Mapping[str, Method]:
+        with reading("the program"):
+            kernels = [functools.cache(self.loader(kernel)) for kernel in processed["kernels"]]
+            return {
+                name: Method(processed, name, kernels, self.device, self.graphs(options))
+                for name, options in method_compile_spec.items()
+            }
+
+    def execute(self, handle: Method, inputs: Sequence[Any]) -> Sequence[Any]:
+        return handle(inputs)
+
+    def release(self, handle: Method) -> None:
+        if handle.graphs is not None:
+            handle.graphs.clear()
+
+    def graphs(self, options: Mapping[str, Any]) -> int:
+        """How many CUDA graphs a method with these options keeps."""
+        wanted = options.get("cuda_graphs", False)
+        return DEFAULT_GRAPHS if wanted is True else natural(wanted or 0)
+
+    def loader(self, kernel: dict[str, Any]) -> size_table.Loader:
+        """What loads a kernel, when a call first needs it."""
+        card = launcher.device_arch(self.device.index)
+        usable = [arch for arch in kernel["binaries"] if capability(arch) <= capability(card)]
+        if not usable:
+            raise BackendUnavailableError(
+                f"the module has kernels for {', '.join(kernel['binaries'])}, and this GPU is "
+                f"{card}; lower it with {{'archs': ['{card}']}}"
+            )
+        binary = binary_of(kernel, max(usable, key=capability))
+        return functools.partial(_load, binary, self.device.index)
+
+    def describe(self, processed: Any) -> Mapping[str, Any]:
+        with reading("the program"):
+            kernels = processed["kernels"]
+            archs = sorted({arch for kernel in kernels for arch in kernel["binaries"]})
+            methods = {name: _describe(m, kernels) for name, m in processed["methods"].items()}
+            return {"architectures": archs, "compiled kernels": len(kernels), **methods}
+
+
+class Method:
+    """A method, ready to call. All that depends on sizes is worked out once for each."""
+
+    def __init__(
+        self,
+        processed: dict[str, Any],
+        name: str,
+        kernels: Sequence[size_table.Loader],
+        device: torch.device,
+        graphs: int = 0,
+        unlisted: Mapping[str, Operation] | None = None,
+    ) -> None:
+        data = processed["methods"][name]
+        self._symbols = Symbols(data["symbols"])
+        self._sources = list(self._symbols.sources.values())
+        self._slots = size_table.Slots(data, self._symbols, kernels, device)
+        extra = {**fused_steps.operations(device), **(unlisted or {})}
+        weights = processed["weights"]
+        for weight in data["addressed"]:
+            fused_steps.check_addressable(text(weight), weights[weight], device)
+        scope = linker.Scope(weights, device, extra, len(data["slots"]))
+        self._fused = linker.link(data["block"], scope)
+        self._plain = linker.link(data["plain"], scope)
+        self._tables: dict[tuple[int, ...], Sequence[Any] | None] = {}
+        self._lock = threading.Lock()
+        updated = [natural(index) for index in data["updated"]]
+        halves = functools.cache(functools.partial(_halves, data["block"], scope))
+        self.graphs = GraphCache(device, graphs, updated, self._fused, halves) if graphs else None
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        key = tuple([source.read(inputs) for source in self._sources])
+        try:
+            table = self._tables[key]
+        except KeyError:
+            with self._lock:
+                if len(self._tables) >= _REMEMBERED_SIZES:
+                    self._tables.clear()
+                table = self._tables[key] = self._slots.table(self._symbols.values(inputs))
+        if table is not None:
+            try:
+                if self.graphs is None:
+                    return self._fused(table, *inputs)
+                return self.graphs.call(key, table, inputs)
+            except fused_steps.OffPlan:
+                pass  # Updates come last, so nothing has happened yet.
+        return self._plain(None, *inputs)
+
+
+def _halves(block: linker.Block, scope: linker.Scope) -> tuple[linker.Linked, linker.Linked] | None:
+    long = len(block["steps"]) > 8 * _TAIL_STEPS
+    return linker.link_halves(block, scope, _TAIL_STEPS) if long else None
+
+
+def binary_of(kernel: dict[str, Any], arch: str) -> Binary:
+    built = kernel["binaries"][arch]
+    if not isinstance(built["cubin"], bytes):
+        raise ValueError("a kernel's cubin is not a blob")
+    numbers = (natural(built[key]) for key in ("hidden_params", "threads", "shared_bytes"))
+    params = tuple(Param(*param) for param in kernel["params"])
+    source, entry, ptx = text(kernel["text"]), text(built["entry"]), built["ptx"].decode()
+    return Binary(source, arch, entry, params, *numbers, built["cubin"], ptx)  # type: ignore[call-arg, arg-type]
+
+
+def _load(binary: Binary, gpu: int) -> Kernel:
+    return launcher.CudaKernel(binary, gpu)
+
+
+def _describe(method: dict[str, Any], kernels: list[dict[str, Any]]) -> dict[str, Any]:
+    steps = method["block"]["steps"]
+    launches = collections.Counter(
+        step["args"][0]["slot"] for step in steps if step["op"] == "truefold.launch"
+    )
+    groups = []
+    for slot, count in launches.items():
+        group = method["slots"][slot]["group"]
+        variants = [
+            f"{variant['schedule']}, when {variant['when'] or 'any size'}: "
+            + ", ".join(kernels[launch["kernel"]]["name"] for launch in variant["launches"])
+            for variant in group["variants"]
+        ]
+        summary = {"operations": group["operations"], "shape": group["shape"], "launches": count}
+        groups.append(summary | {"variants": variants})
+    left = collections.Counter((step["op"], step["why"]) for step in steps if "why" in step)
+    return {
+        "kernels": groups,
+        "left to ATen": [{"op": op, "calls": n, "why": why} for (op, why), n in left.items()],
+    }

@@ -1,0 +1,1 @@
+"""A stored program: its signature, its operators, and linking it into a function."""

@@ -1,0 +1,1 @@
+"""Calling ATen, cuBLAS and cuDNN from a lowered program."""

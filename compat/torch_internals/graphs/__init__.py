@@ -1,0 +1,1 @@
+"""torch.export, AOTAutograd and torch's symbolic sizes."""

@@ -1,0 +1,1 @@
+"""torch's global and per-thread state: how to read each part, and put it back."""

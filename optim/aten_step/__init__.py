@@ -1,0 +1,1 @@
+"""The step in torch's own operations, for where no kernel runs."""

@@ -1,0 +1,1 @@
+"""All that no optimizer owns: plans, checks, clipping, graph capture and DTensors."""
