@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from truefold.kernelgen.aten.catalog import OPERATIONS
-from truefold.reductions.eager import dry_run, eligibility
+from truefold.kernelgen.errors import NoKernel
+from truefold.reductions.eager import dry_run
 from truefold.reductions.eager.dispatch import run
 
 Dims = int | Sequence[int] | None
@@ -423,7 +424,7 @@ def _with_others(
     renamed = {_NUMPY_NAMES.get(name, name): value for name, value in others.items()}
     if others.keys() <= _NUMPY_NAMES.keys() and not renamed.keys() & given.keys():
         return ours(x, **given, **renamed)
-    dry_run.report(eligibility.NoKernel(f"the call passes {', '.join(others)}"))
+    dry_run.report(NoKernel(f"the call passes {', '.join(others)}"))
     if "out" in others and "dim" not in given and theirs in (torch.sum, torch.mean):
         given["dim"] = None  # Only the overload with a dim takes `out`.
     result: _Result = theirs(x, **given, **others)
