@@ -43,6 +43,7 @@ truefold_library(
 truefold_library(
     name = "launcher",
     srcs = [
+        "bound_plan.py",
         "driver.py",
         "launcher.py",
     ],

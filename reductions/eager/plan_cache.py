@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from truefold.compat import routes
+from truefold.compat.bound_plan import BoundPlan
 from truefold.compat.torch_internals.dispatch import allocator
 from truefold.kernelgen.ir.computation import Computation
 from truefold.kernelgen.plan import Plan, plan_for
@@ -62,22 +64,19 @@ def _runner(plan: Plan, inputs: int, device: torch.device) -> Runner:
     count = len(allocators)
     if plan.scratch_bytes:
         allocators.append(allocator((plan.scratch_bytes,), (1,), torch.uint8, device))
-    steps = [
-        (routes.load(each.source, device).bind(each.grid, *each.numbers), each.pointers)
-        for each in plan.launches
-    ]
+    load = functools.partial(routes.load, device=device)
+    bound = BoundPlan(plan.launches, load, plan.scratch_bytes, device)
+    run_at = bound.run_at
 
     def run(*addresses: int) -> tuple[torch.Tensor, ...]:
         tensors = [allocate() for allocate in allocators]
-        buffers = [*addresses, *map(torch.Tensor.data_ptr, tensors)]
-        for launch, pointers in steps:
-            launch(*[buffers[buffer] + offset for buffer, offset in pointers])
+        run_at([*addresses, *map(torch.Tensor.data_ptr, tensors)])
         # The scratch is freed here, in the order of the stream that uses it.
         return tuple(tensors[:count])
 
-    launch, pointers = steps[0]
+    launch, pointers = bound.launches[0]
     direct = tuple((buffer, 0) for buffer in range(inputs + count))
-    if inputs != 1 or len(steps) > 1 or pointers != direct or count not in (1, 2):
+    if inputs != 1 or len(bound.launches) > 1 or pointers != direct or count not in (1, 2):
         return run
 
     # On a small tensor the loops above cost a tenth of the call, and most plans need none.

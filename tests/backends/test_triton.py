@@ -15,8 +15,8 @@ from tests.backends.programs import BATCH, SEQ, export, fused, kernels, layouts,
 from tests.harness.process import run_python
 from truefold import backends, compat, symshape
 from truefold.backends.runtime.format import tfold
+from truefold.backends.runtime.fusion import attention
 from truefold.backends.runtime.fusion import backend as runtime_half
-from truefold.backends.runtime.fusion import steps as fused_steps
 
 WIDTH = 16
 TEXT = {0: BATCH, 1: SEQ}
@@ -258,7 +258,7 @@ def test_attention_masks(kernel_device, monkeypatch, mask, flag):
         return x
 
     module = fused(function, torch.ones(2, 2, 5, 8), dims=[{2: SEQ}])
-    monkeypatch.setattr(fused_steps, "_SMALL_MASK", 6 * 6)  # The CPU looks at those up to this.
+    monkeypatch.setattr(attention, "_SMALL_MASK", 6 * 6)  # The CPU looks at those up to this.
     for seq in (1, 2, 6, 6, 7):
         check(module, function, torch.randn(2, 2, seq, 8), rtol=1e-3, atol=1e-3)
     for seq in (6, 7):

@@ -15,7 +15,7 @@ from tests.harness.depth import examples
 from tests.harness.process import run_python
 from truefold import compat, frameguard
 from truefold.backends.compiler import dynamo
-from truefold.backends.runtime.fusion import size_table
+from truefold.compat.bound_plan import BoundPlan
 
 WIDTH = 8
 WEIGHT = torch.arange(WIDTH * WIDTH, dtype=torch.float64).view(WIDTH, WIDTH).sin() / 2
@@ -125,13 +125,8 @@ def test_real_architectures(kernel_device, name, tl_reduce, masked):
 @pytest.fixture
 def launched(monkeypatch):
     """Gets an item for each launch of our kernels under torch.compile."""
-    calls, real = [], size_table.launching
-
-    def launching(*args):
-        run = real(*args)
-        return lambda *buffers: calls.append(run(*buffers))
-
-    monkeypatch.setattr(size_table, "launching", launching)
+    calls, run = [], BoundPlan.run
+    monkeypatch.setattr(BoundPlan, "run", lambda *args: calls.append(run(*args)))
     torch.compiler.reset()
     return calls
 

@@ -13,8 +13,9 @@ from truefold import compat, symshape
 from truefold.backends.compiler.errors import LoweringError
 from truefold.backends.compiler.fusion import variants
 from truefold.backends.compiler.fusion.fusion_group import Recipe
+from truefold.backends.runtime.fusion import kernel_record
 from truefold.compat import compiler, launcher, routes
-from truefold.compat.kernel import KernelSource, capability
+from truefold.compat.kernel import Binary, KernelSource, capability
 from truefold.kernelgen.plan import Plan, make_plan
 
 _DEFAULT_ARCHS = ("sm_80", "sm_90")
@@ -50,30 +51,14 @@ class Library:
 
     def compile(self) -> list[dict[str, Any]]:
         """The `kernels` of the processed module."""
-        binaries: dict[KernelSource, dict[str, Any]] = {source: {} for source in self._archs}
+        binaries: dict[KernelSource, list[Binary]] = {source: [] for source in self._archs}
         for arch in sorted({arch for archs in self._archs.values() for arch in archs}):
             sources = [source for source, archs in self._archs.items() if arch in archs]
             for source, binary in zip(
                 sources, compiler.compile_kernels(sources, arch), strict=True
             ):
-                binaries[source][arch] = {
-                    "entry": binary.entry,
-                    "hidden_params": binary.hidden_params,
-                    "threads": binary.threads,
-                    "shared_bytes": binary.shared_bytes,
-                    "cubin": binary.cubin,
-                    "ptx": binary.ptx.encode(),
-                }
-        return [
-            {
-                "name": source.name,
-                "text": source.text,
-                "params": [[p.name, p.type, p.divisible_by_16] for p in source.params],
-                "num_warps": source.num_warps,
-                "binaries": built,
-            }
-            for source, built in binaries.items()
-        ]
+                binaries[source].append(binary)
+        return [kernel_record.encode(source, built) for source, built in binaries.items()]
 
     def _slot(
         self, archs: Sequence[str], recipe: Recipe, env: symshape.ShapeEnv

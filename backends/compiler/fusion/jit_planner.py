@@ -15,11 +15,11 @@ from truefold import symshape
 from truefold.backends.compiler.fusion.fusion_group import Recipe
 from truefold.backends.compiler.fusion.pipeline import Planner
 from truefold.backends.runtime.backend import Backend
-from truefold.backends.runtime.fusion import size_table
+from truefold.backends.runtime.fusion import kernel_record, size_table
 from truefold.backends.runtime.fusion.backend import TritonBackend
 from truefold.backends.runtime.fusion.steps import OffPlan
 from truefold.compat import routes
-from truefold.compat.kernel import KernelSource, Param
+from truefold.compat.bound_plan import BoundPlan
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.plan import plan_for
 
@@ -41,9 +41,7 @@ class InterpretedBackend(TritonBackend):
         return 0
 
     def loader(self, kernel: dict[str, Any]) -> size_table.Loader:
-        params = tuple(Param(*param) for param in kernel["params"])
-        source = KernelSource(kernel["name"], kernel["text"], params, kernel["num_warps"])
-        return functools.partial(routes.load, source, _CPU)
+        return functools.partial(routes.load, kernel_record.decode_source(kernel), _CPU)
 
     @staticmethod
     def check_savable(processed: dict[str, Any]) -> None:
@@ -68,10 +66,7 @@ def planned_when_called(device: torch.device) -> Planner:
         except NotFusable:  # A size of 1 can make it another computation.
             raise OffPlan from None
         plan = plan_for(computation, device)
-        launches = [
-            (routes.load(each.source, device).bind(each.grid, *each.numbers), each.pointers)
-            for each in plan.launches
-        ]
-        return size_table.launching(launches, plan.scratch_bytes, device)
+        load = functools.partial(routes.load, device=device)
+        return BoundPlan(plan.launches, load, plan.scratch_bytes, device).run
 
     return lambda recipe, env: {"call": functools.partial(bind, recipe)}

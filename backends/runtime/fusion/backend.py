@@ -12,14 +12,14 @@ import torch
 
 from truefold.backends.runtime.backend import Backend, MethodCompileSpec
 from truefold.backends.runtime.errors import BackendUnavailableError, natural, reading, text
-from truefold.backends.runtime.fusion import size_table
+from truefold.backends.runtime.fusion import kernel_record, size_table
 from truefold.backends.runtime.fusion import steps as fused_steps
 from truefold.backends.runtime.fusion.cuda_graphs import GraphCache
 from truefold.backends.runtime.program import linker
 from truefold.backends.runtime.program.operators import Operation
 from truefold.backends.runtime.program.symbols import Symbols
 from truefold.compat import launcher
-from truefold.compat.kernel import Binary, Kernel, Param, capability
+from truefold.compat.kernel import Binary, Kernel, capability
 
 DEFAULT_GRAPHS = 16
 _REMEMBERED_SIZES = 1024
@@ -71,7 +71,7 @@ class TritonBackend(Backend):
                 f"the module has kernels for {', '.join(kernel['binaries'])}, and this GPU is "
                 f"{card}; lower it with {{'archs': ['{card}']}}"
             )
-        binary = binary_of(kernel, max(usable, key=capability))
+        binary = kernel_record.decode_binary(kernel, max(usable, key=capability))
         return functools.partial(_load, binary, self.device.index)
 
     def describe(self, processed: Any) -> Mapping[str, Any]:
@@ -133,16 +133,6 @@ class Method:
 def _halves(block: linker.Block, scope: linker.Scope) -> tuple[linker.Linked, linker.Linked] | None:
     long = len(block["steps"]) > 8 * _TAIL_STEPS
     return linker.link_halves(block, scope, _TAIL_STEPS) if long else None
-
-
-def binary_of(kernel: dict[str, Any], arch: str) -> Binary:
-    built = kernel["binaries"][arch]
-    if not isinstance(built["cubin"], bytes):
-        raise ValueError("a kernel's cubin is not a blob")
-    numbers = (natural(built[key]) for key in ("hidden_params", "threads", "shared_bytes"))
-    params = tuple(Param(*param) for param in kernel["params"])
-    source, entry, ptx = text(kernel["text"]), text(built["entry"]), built["ptx"].decode()
-    return Binary(source, arch, entry, params, *numbers, built["cubin"], ptx)  # type: ignore[call-arg, arg-type]
 
 
 def _load(binary: Binary, gpu: int) -> Kernel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,8 @@ from truefold import symshape
 from truefold.backends.runtime.errors import FormatError, brief, natural, reading
 from truefold.backends.runtime.fusion.steps import OffPlan
 from truefold.backends.runtime.program.symbols import Symbols
-from truefold.compat.kernel import Kernel
+from truefold.compat.bound_plan import BoundPlan
+from truefold.compat.kernel import Grid, Kernel
 
 Values = Mapping[str, int]
 Loader = Callable[[], Kernel]
@@ -89,25 +90,17 @@ class _Variant:
         for launch, load in zip(self._data["launches"], self._loaders, strict=True):
             grid = (next(numbers), next(numbers), next(numbers))
             pointers = [(buffer, next(numbers)) for buffer, _ in launch["pointers"]]
-            bound = load().bind(grid, *[next(numbers) for _ in launch["numbers"]])
-            launches.append((bound, pointers))
-        return launching(launches, scratch_bytes, self._device)
+            launches.append(
+                _Launch(load, grid, pointers, [next(numbers) for _ in launch["numbers"]])
+            )
+        return BoundPlan(launches, lambda load: load(), scratch_bytes, self._device).run
 
 
-def launching(
-    launches: Sequence[tuple[Callable[..., None], Sequence[tuple[int, int]]]],
-    scratch_bytes: int,
-    device: torch.device,
-) -> Callable[..., None]:
-    """Makes bound launches, each with its pointers as a buffer and a byte offset."""
-
-    def run(*buffers: torch.Tensor) -> None:
-        if scratch_bytes:
-            buffers += (torch.empty(scratch_bytes, dtype=torch.uint8, device=device),)
-        for bound, pointers in launches:
-            bound(*[buffers[index].data_ptr() + offset for index, offset in pointers])
-
-    return run
+class _Launch(NamedTuple):
+    source: Loader
+    grid: Grid
+    pointers: list[tuple[int, int]]
+    numbers: list[float]
 
 
 def _pick(place: Any, values: Values, numbers: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ _RUNTIME_TARGET = [
     "backends/__init__.py",
     "backends/runtime",
     "compat/__init__.py",
+    "compat/bound_plan.py",
     "compat/driver.py",
     "compat/kernel.py",
     "compat/launcher.py",
