@@ -1,5 +1,8 @@
 """The triton backend's CUDA graphs, threads and streams."""
 
+import gc
+import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,7 +160,7 @@ def test_threads_on_their_own_streams_share_a_module(model, cuda_graphs):
     assert not cuda_graphs or len(handle(module).graphs.recordings) == 3
 
 
-def test_threads_that_borrow_the_lane_and_others_leave_memory_flat():
+def test_threads_that_borrow_the_capture_stream_and_others_leave_memory_flat():
     module = lowered(model := Deep(), 3)
     inputs = [rows(4 + index % 4) for index in range(300)]
     expected = [model(x)[0][:, :64].clone() for x in inputs]
@@ -200,6 +203,85 @@ def test_release_frees_the_graphs_and_a_call_makes_them_again(model):
         return torch.cuda.memory_allocated()
 
     assert allocated_after_a_round() >= allocated_after_a_round()
+
+
+def synchronize_from_another_thread():
+    def synchronize():
+        with pytest.raises(RuntimeError, match="captur"):
+            torch.cuda.synchronize()
+
+    thread = threading.Thread(target=synchronize)
+    thread.start()
+    thread.join()
+
+
+def during_recordings(module, disturb, last=False):
+    """Has `disturb` run inside each recording, before its work or after it."""
+    cache = handle(module).graphs
+    whole = cache._whole
+
+    def disturbed(*args):
+        results = whole(*args) if last else None
+        if torch.cuda.is_current_stream_capturing():
+            disturb()
+        return results or whole(*args)
+
+    cache._whole = disturbed
+    return lambda: setattr(cache, "_whole", whole)
+
+
+def assert_sound():
+    torch.manual_seed(1)
+    first = torch.randn(4, device="cuda")
+    torch.manual_seed(1)
+    assert torch.equal(first, torch.randn(4, device="cuda"))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == before
+    assert torch.ones(4).pin_memory().cuda().sum() == 4
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "disturb", [synchronize_from_another_thread, lambda: torch.ones(1, device="cuda").item()]
+)
+def test_after_a_failed_recording_all_works_and_it_is_tried_again(model, disturb, last):
+    module, x = lowered(model, True), rows(3)
+    leave_alone = during_recordings(module, disturb, last)
+    with pytest.warns(UserWarning, match="recording a graph failed.*tried again"):
+        results = [module(x) for _ in range(2)]
+    assert not handle(module).graphs.recordings
+    assert_sound()
+    leave_alone()
+    results += [module(x) for _ in range(3)]
+    assert handle(module).graphs.recordings
+    torch.testing.assert_close(results, [model(x)] * 5, rtol=1e-4, atol=1e-4)
+
+
+def test_recordings_that_keep_failing_are_given_up(model):
+    module, x = lowered(model, True), rows(3)
+    during_recordings(module, synchronize_from_another_thread)
+    with pytest.warns(UserWarning, match="recording a graph failed") as caught:
+        results = [module(x) for _ in range(12)]
+    assert len(caught) == 3 and "running without CUDA graphs" in str(caught[2].message)
+    assert_sound()
+    torch.testing.assert_close(results, [model(x)] * 12, rtol=1e-4, atol=1e-4)
+
+
+def test_a_module_may_be_collected_while_another_records(model):
+    owners, module, x = [{"module": lowered(model, True)}], lowered(model, True), rows(3)
+    owners[0]["cycle"] = owners[0]
+    for _ in range(3):
+        owners[0]["module"](x)
+    during_recordings(module, lambda: (owners.clear(), gc.collect()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        results = [module(x) for _ in range(3)]
+    assert not owners and handle(module).graphs.recordings
+    assert_sound()
+    torch.testing.assert_close(results, [model(x)] * 3, rtol=1e-4, atol=1e-4)
 
 
 def test_an_input_on_the_cpu_cannot_be_recorded():

@@ -97,7 +97,7 @@ class Method:
         data = processed["methods"][name]
         self._symbols = Symbols(data["symbols"])
         self._sources = list(self._symbols.sources.values())
-        self._slots = size_table.Slots(data, self._symbols, kernels, device)
+        self._size_table = size_table.SizeTable(data, self._symbols, kernels, device)
         extra = {**fused_steps.operations(device), **(unlisted or {})}
         weights = processed["weights"]
         for weight in data["addressed"]:
@@ -119,7 +119,7 @@ class Method:
             with self._lock:
                 if len(self._tables) >= _REMEMBERED_SIZES:
                     self._tables.clear()
-                table = self._tables[key] = self._slots.table(self._symbols.values(inputs))
+                table = self._tables[key] = self._size_table.at(self._symbols.values(inputs))
         if table is not None:
             try:
                 if self.graphs is None:

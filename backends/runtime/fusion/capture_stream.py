@@ -6,23 +6,26 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+from truefold.backends.runtime.fusion import graph_capture
 from truefold.backends.runtime.program.linker import Linked
 from truefold.compat import driver
 from truefold.compat.torch_internals.calls.memory_pool import LastingPool
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
+T = TypeVar("T")
 
-class Lane:
+
+class CaptureStream:
     """Makes the calls on one GPU take turns, whichever thread and stream they come from.
 
-    They must, since a graph has fixed buffers, and all share the lane's cuBLAS workspace. The
-    lane's stream is our own, as one from torch's pool could be given to anyone.
+    They must, since a graph has fixed buffers, and all share this stream's cuBLAS workspace. The
+    stream is our own, as one from torch's pool could be given to anyone.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -34,6 +37,7 @@ class Lane:
         self._lock, self._finished = threading.RLock(), torch.cuda.Event()
         self._recent = [torch.cuda.Event(), torch.cuda.Event()]
         self._workspaces = LastingPool(device.index)
+        self._retired: list[object] = []
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -45,17 +49,22 @@ class Lane:
                 yield
             finally:
                 self._finished.record(caller)
+                self._free_retired()
 
-    @contextlib.contextmanager
-    def drained(self) -> Iterator[None]:
-        """A block in which no graph is running."""
+    def capture(self, work: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T]:
+        """Within a turn, `graph_capture.capture` on this stream."""
+        with self.entered():
+            return graph_capture.capture(work, pool)
+
+    def retire(self, graphs: Iterable[object]) -> None:
+        """Keeps graphs, or what owns them, until none is running. A finalizer may call it."""
         with self._lock:
-            self._finished.synchronize()
-            yield
+            self._retired += graphs
+            self._free_retired()
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Within a turn, moves a block to the lane's stream, in order with the caller's."""
+        """Within a turn, moves a block to this stream, in order with the caller's."""
         caller = torch.cuda.current_stream(self._device)
         self._finished.record(caller)
         self._finished.wait(self._stream)
@@ -78,10 +87,16 @@ class Lane:
             results = function(*args)
         self._recent[0].record(self._default)
         for result in results:
-            # The memory is the lane's, which must not reuse it while the caller's work reads it.
+            # The memory is this stream's, which must not reuse it while the caller's work reads it.
             if isinstance(result, torch.Tensor) and result.device == self._device:
                 result.record_stream(self._default)
         return results
+
+    def _free_retired(self) -> None:
+        # Waiting would invalidate a capture by this thread, so then a later turn does it.
+        if self._retired and not torch.cuda.is_current_stream_capturing():
+            self._finished.synchronize()
+            self._retired.clear()
 
     def _pin_workspaces(self) -> None:
         """Has torch make this thread's cuBLAS and cuBLASLt workspaces, if it has none.
@@ -95,10 +110,10 @@ class Lane:
             torch.addmm(tiny[0], tiny, tiny)
 
 
-_lanes_lock = threading.Lock()
-_lane = functools.cache(Lane)
+_streams_lock = threading.Lock()
+_stream = functools.cache(CaptureStream)
 
 
-def lane_of(device: torch.device) -> Lane:
-    with _lanes_lock:
-        return _lane(device)
+def capture_stream(device: torch.device) -> CaptureStream:
+    with _streams_lock:
+        return _stream(device)

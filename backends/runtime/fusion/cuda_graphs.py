@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truefold.backends.runtime.fusion.capture_stream import lane_of
+from truefold.backends.runtime.fusion.capture_stream import capture_stream
+from truefold.backends.runtime.fusion.graph_capture import CaptureError
 from truefold.backends.runtime.program.linker import Linked
 from truefold.compat.torch_internals.pytree import flatten
 
 _MAX_PATIENCE = 1024
+# A recording can fail through what another thread happened to do, so one failure is not final.
+_MAX_FAILURES = 3
 _REMEMBERED_SIZES = 4096
 # Smaller results are copied out of a graph's memory. Larger ones are made outside it.
 _LARGE_RESULT_BYTES = 1 << 20
@@ -46,24 +49,25 @@ class GraphCache:
         whole: Linked,
         halves: Callable[[], tuple[Linked, Linked] | None],
     ) -> None:
-        self._lane, self._limit, self._updated = lane_of(device), limit, updated
+        self._stream, self._limit, self._updated = capture_stream(device), limit, updated
         self._whole, self._halves = whole, halves
         self.recordings: collections.OrderedDict[Hashable, _Recording] = collections.OrderedDict()
         self._sightings: collections.Counter[Hashable] = collections.Counter()
         # How often sizes must come to be recorded. It doubles with each eviction, so that more
         # sizes than the cache holds cost a few recordings, and not one for each call.
         self._patience = 2
+        self._failures = 0
 
     def call(self, key: Hashable, table: object, inputs: Sequence[Any]) -> Sequence[Any]:
         """The method's results at the sizes `key`, in memory that no later call touches."""
-        if not self._limit or torch.cuda.is_current_stream_capturing():
+        if self._failures >= _MAX_FAILURES or torch.cuda.is_current_stream_capturing():
             return self._whole(table, *inputs)
-        with self._lane.turn():
+        with self._stream.turn():
             if recording := self.recordings.get(key):
                 self.recordings.move_to_end(key)
                 return self._replay(recording, table, inputs)
             # This also readies cuBLAS and cuDNN for this thread, which a capture could not.
-            results = self._lane.run(self._whole, table, *inputs)
+            results = self._stream.run(self._whole, table, *inputs)
             if len(self._sightings) >= _REMEMBERED_SIZES:
                 self._sightings.clear()
             self._sightings[key] += 1
@@ -75,8 +79,10 @@ class GraphCache:
             return results
 
     def clear(self) -> None:
-        with self._lane.drained():
-            self.recordings.clear()
+        # The graphs point to the weights, which must outlast them.
+        self._stream.retire(
+            [(self.recordings.popitem(), self._whole) for _ in list(self.recordings)]
+        )
 
     def _replay(self, recording: _Recording, table: object, inputs: Sequence[Any]) -> list[Any]:
         for fixed, given in zip(recording.inputs, inputs, strict=True):
@@ -86,7 +92,7 @@ class GraphCache:
         results = recording.outputs
         if recording.tail:
             # The host gets through this while the GPU is busy with the graph.
-            results = self._lane.run(recording.tail, table, *results)
+            results = self._stream.run(recording.tail, table, *results)
         for index in self._updated:
             inputs[index].copy_(recording.inputs[index])
         return [
@@ -97,26 +103,21 @@ class GraphCache:
     def _record(
         self, key: Hashable, head: Linked, tail: Linked | None, table: object, inputs: Sequence[Any]
     ) -> None:
-        graph = torch.cuda.CUDAGraph()
         pool = next((each.graph.pool() for each in self.recordings.values()), None)
         with torch.inference_mode(False):
             fixed = [x.new_empty(x.shape) if isinstance(x, torch.Tensor) else x for x in inputs]
             try:
-                with self._lane.entered():
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        outputs = head(table, *fixed)
-                    finally:
-                        graph.capture_end()
-            except RuntimeError as error:
-                self._limit = 0
-                warnings.warn(f"running without CUDA graphs, as one failed: {error}", stacklevel=2)
+                graph, outputs = self._stream.capture(lambda: head(table, *fixed), pool)
+            except CaptureError as error:
+                self._failures += 1
+                final = self._failures >= _MAX_FAILURES
+                outcome = "running without CUDA graphs" if final else "it will be tried again"
+                warnings.warn(f"recording a graph failed ({error}); {outcome}", stacklevel=2)
                 return
         storages = frozenset(map(_storage, _tensors([fixed, outputs])))
         self.recordings[key] = _Recording(graph, fixed, outputs, storages, tail)
         if len(self.recordings) > self._limit:
-            with self._lane.drained():
-                self.recordings.popitem(last=False)
+            self._stream.retire([self.recordings.popitem(last=False)])
             self._patience = min(2 * self._patience, _MAX_PATIENCE)
 
 

@@ -19,7 +19,7 @@ Values = Mapping[str, int]
 Loader = Callable[[], Kernel]
 
 
-class Slots:
+class SizeTable:
     """Works out the table that a method's `{"slot": i}` arguments read."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Slots:
                 raise ValueError(f"{brief(kind)} is not a kind of slot")
         self._numbers = symshape.compile_expressions(numbers)
 
-    def table(self, values: Values) -> list[Any] | None:
+    def at(self, values: Values) -> list[Any] | None:
         """The table at these sizes, or None if they are not for the fused program."""
         if not all(condition(values)[0] for condition in self._conditions):
             return None
