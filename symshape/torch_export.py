@@ -1,11 +1,11 @@
-"""The way back from torch: an exported program's sizes and ranges, in our terms."""
+"""The way back from torch: the sizes and ranges of a graph that it traced, in our terms."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,34 +54,20 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
 }
 
 
-class ExportedSizes:
-    """The sizes of one exported program. `from_exported` makes it.
+class TracedSizes:
+    """Converts the symbolic numbers of one of torch's graphs. `from_traced` makes it.
 
     Attributes:
-        env: The symbols of the inputs, under torch's names and with the recorded ranges.
-        inputs: For each of the user's inputs, by its placeholder's name: a tensor's sizes as a
-            tuple, or the number or constant that the input is.
+        env: The symbols of the inputs, under torch's names and with torch's ranges.
     """
 
-    def __init__(self, program: Any, *, hints: bool, guards: bool) -> None:
+    def __init__(
+        self, ranges: Mapping[Any, tuple[int | None, int | None]], hints: Mapping[str, int]
+    ) -> None:
         self.env = ShapeEnv()
-        ranges = symbolic_export.recorded_ranges(program)
         self._ranges = {expr.name: ends for expr, ends in ranges.items() if expr.is_Symbol}
-        self._hints = symbolic_export.example_values(program) if hints else {}
+        self._hints = hints
         self._converted: dict[Any, Any] = {}
-        self.inputs: dict[str, Any] = {
-            name: self._convert_input(value)
-            for name, value in symbolic_export.input_values(program).items()
-        }
-        for expr, (low, high) in ranges.items():
-            if not expr.is_Symbol and all(x in self._converted for x in expr.free_symbols):
-                if low is not None:
-                    self.env.require(self.convert(expr) >= low)
-                if high is not None:
-                    self.env.require(self.convert(expr) <= high)
-        if guards:
-            for condition in symbolic_export.traced_guards(program):
-                self.env.require(self.convert(condition), "the program was exported assuming this")
 
     def _convert_input(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -90,7 +76,7 @@ class ExportedSizes:
         return self.convert(value) if symbolic else value
 
     def convert(self, value: Any) -> Any:
-        """Our number for one of the program's: a size, a stride or a node's `meta["val"]`.
+        """Our number for one of the graph's: a size, a stride or a node's `meta["val"]`.
 
         A symbol that the inputs lack, such as the length of a `nonzero`, is declared in `env`
         when it is first met, with no hint.
@@ -120,6 +106,48 @@ class ExportedSizes:
         if hint is None or (low is not None and hint < low) or (high is not None and hint > high):
             return None
         return hint
+
+
+class ExportedSizes(TracedSizes):
+    """The sizes of one exported program. `from_exported` makes it.
+
+    Attributes:
+        env: The symbols of the inputs, under torch's names and with the recorded ranges.
+        inputs: For each of the user's inputs, by its placeholder's name: a tensor's sizes as a
+            tuple, or the number or constant that the input is.
+    """
+
+    def __init__(self, program: Any, *, hints: bool, guards: bool) -> None:
+        ranges = symbolic_export.recorded_ranges(program)
+        super().__init__(ranges, symbolic_export.example_values(program) if hints else {})
+        self.inputs: dict[str, Any] = {
+            name: self._convert_input(value)
+            for name, value in symbolic_export.input_values(program).items()
+        }
+        for expr, (low, high) in ranges.items():
+            if not expr.is_Symbol and all(x in self._converted for x in expr.free_symbols):
+                if low is not None:
+                    self.env.require(self.convert(expr) >= low)
+                if high is not None:
+                    self.env.require(self.convert(expr) <= high)
+        if guards:
+            for condition in symbolic_export.traced_guards(program):
+                self.env.require(self.convert(condition), "the program was exported assuming this")
+
+
+def from_traced(values: Sequence[Any]) -> TracedSizes:
+    """The sizes and ranges of a graph that torch.compile or `make_fx` traced. Needs torch 2.9.
+
+    The symbols have no hints, and torch's guards are left for torch to check.
+
+    Args:
+        values: The graph's example inputs, which are its placeholders' `meta["val"]`.
+    """
+    versions.require_torch("2.9", "torch_bridge.from_traced")
+    sizes = TracedSizes(symbolic_export.traced_ranges(values), hints={})
+    for value in values:
+        sizes._convert_input(value)
+    return sizes
 
 
 def from_exported(program: Any, *, hints: bool = True, guards: bool = True) -> ExportedSizes:

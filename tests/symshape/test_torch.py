@@ -10,6 +10,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from tests.harness.depth import examples
@@ -363,3 +364,21 @@ def test_the_way_back_from_an_exported_program(program, saved, hints):
 
     count = sizes.convert(found[0])
     assert count.node.hint is None and env.bounds(count) == (0, 129)
+
+
+@needs("2.9")
+def test_the_way_back_from_a_traced_graph():
+    def function(x, y):
+        return torch.cat([x, y])[::2] if x.shape[0] <= 9 else x
+
+    graph = make_fx(function, tracing_mode="symbolic")(torch.ones(5), torch.ones(7)).graph
+    x, y = (node.meta["val"] for node in graph.find_nodes(op="placeholder"))
+    sizes = torch_bridge.from_traced([x, None, 3, y])
+    a, b = str(x.shape[0]), str(y.shape[0])
+    assert sizes.env.ranges == {a: (2, 9), b: (2, None)}
+    assert not sizes.env.hints and not sizes.env.guards
+    length = sizes.convert(graph.output_node().args[0].meta["val"].shape[0])
+    for m, n in itertools.product((2, 9), (2, 3, 40)):
+        real = function(torch.ones(m), torch.ones(n))
+        assert symshape.evaluate(length, {a: m, b: n}) == len(real)
+    assert not torch_bridge.from_traced([torch.ones(2)]).env.symbols

@@ -1,4 +1,4 @@
-"""Reads the symbolic sizes that torch records in an exported program.
+"""Reads the symbolic sizes that torch records in an exported program or a traced graph.
 
 They are sympy expressions, with classes of torch's own. They are taken apart by the names of
 those classes, so that sympy is never imported here.
@@ -7,7 +7,7 @@ those classes, so that sympy is never imported here.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,9 +123,19 @@ def take_apart(expr: Any) -> tuple[str, tuple[Any, ...]]:
 
 def recorded_ranges(program: Any) -> dict[Any, tuple[int | None, int | None]]:
     """The range of each integer symbol and derived size. An open end is None."""
+    return _integer_ranges(program.range_constraints)
+
+
+def traced_ranges(values: Iterable[Any]) -> dict[Any, tuple[int | None, int | None]]:
+    """The same, for the trace that the fake tensors and numbers in `values` belong to."""
+    env = _shape_env(values)
+    return {} if env is None else _integer_ranges(env.var_to_range)
+
+
+def _integer_ranges(ranges: Mapping[Any, Any]) -> dict[Any, tuple[int | None, int | None]]:
     return {
         expr: (_end(limits.lower), _end(limits.upper))
-        for expr, limits in program.range_constraints.items()
+        for expr, limits in ranges.items()
         if getattr(expr, "is_integer", False)
     }
 
@@ -151,19 +161,19 @@ def input_values(program: Any) -> dict[str, Any]:
     }
 
 
-def _symbolic_inputs(program: Any) -> Iterator[Any]:
-    for value in input_values(program).values():
+def _symbolic_sizes(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
         numbers = value.shape if isinstance(value, torch.Tensor) else (value,)
         yield from (number for number in numbers if isinstance(number, _SYMBOLIC))
 
 
-def _shape_env(program: Any) -> Any:
-    return next((number.node.shape_env for number in _symbolic_inputs(program)), None)
+def _shape_env(values: Iterable[Any]) -> Any:
+    return next((number.node.shape_env for number in _symbolic_sizes(values)), None)
 
 
 def example_values(program: Any) -> dict[str, int]:
     """The value that each symbol of the inputs had when the program was traced."""
-    env = _shape_env(program)
+    env = _shape_env(input_values(program).values())
     if env is None:
         return {}
     values = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
@@ -176,14 +186,15 @@ def example_values(program: Any) -> dict[str, int]:
 
 def traced_guards(program: Any) -> list[Any]:
     """The conditions that tracing assumed of the inputs' sizes, beyond their ranges."""
-    env = _shape_env(program)
+    inputs = input_values(program).values()
+    env = _shape_env(inputs)
     if env is None:
         return []
-    symbols = {x for number in _symbolic_inputs(program) for x in number.node.expr.free_symbols}
+    symbols = {x for number in _symbolic_sizes(inputs) for x in number.node.expr.free_symbols}
     conditions = [env.replace(guard.expr) for guard in env.guards]
     found = [each for each in conditions if each.free_symbols and each.free_symbols <= symbols]
     # A program that was loaded from a file has them only as text.
-    leaves = [getattr(value, "shape", value) for value in input_values(program).values()]
+    leaves = [getattr(value, "shape", value) for value in inputs]
     scope = export.guard_scopes(program, leaves)
     for text in export.extra_guards(program):
         if ".stride()" in text or ".storage_offset()" in text:
