@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -202,6 +203,77 @@ class TestInferenceScopes:
             assert caller()() is None
         finally:
             gc.enable()
+
+
+HOLDERS = {
+    "list": lambda scope: [scope],
+    "dict": lambda scope: {"scope": scope},
+    "attribute": lambda scope: types.SimpleNamespace(scope=scope),
+    "closure": lambda scope: lambda: scope,
+}
+
+
+class TestInferenceScopesInOtherObjects:
+    """A guard cannot tell whose these are. The docs give two ways to end them safely."""
+
+    @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+    def test_the_callers_scope_is_left_armed(self, hold):
+        @guarded
+        def fail(holder):
+            raise KeyError
+
+        scope = torch.inference_mode()
+        with scope:
+            with pytest.raises(KeyError):
+                fail(hold(scope))
+            assert torch.ones(1).is_inference()
+        scenes.tensors_are_normal()
+
+    def test_an_exit_stack_ends_its_scopes(self):
+        @guarded
+        def fail():
+            torch.set_grad_enabled(False)
+            with contextlib.ExitStack() as stack:
+                for scope in [torch.inference_mode(), torch.inference_mode()]:
+                    stack.enter_context(scope)
+                raise KeyError
+
+        with contextlib.suppress(KeyError):
+            fail()
+        gc.collect(0)
+        scenes.tensors_are_normal()
+
+    @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+    def test_freeing_an_abandoned_scope_inside_another_changes_nothing(self, hold):
+        def entered():
+            scope = torch.inference_mode()
+            scope.__enter__()
+            return scope
+
+        def fail(x):
+            with torch.no_grad(), torch.autocast("cpu"):
+                _holder = hold(entered())
+                raise KeyError
+
+        def dispatch_keys():
+            return str(C._dispatch_tls_local_include_set()), str(
+                C._dispatch_tls_local_exclude_set()
+            )
+
+        before = snapshot(), dispatch_keys()
+        errors = []
+        try:
+            guarded(torch.vmap(fail))(X)
+        except KeyError as error:
+            errors.append(error)
+        assert not diff(before[0])
+
+        with torch.inference_mode():
+            errors.clear()
+            gc.collect()
+            assert not torch.is_inference_mode_enabled()  # The abandoned scope's doing.
+        assert (snapshot(), dispatch_keys()) == before
+        scenes.tensors_are_normal()
 
 
 class TestOuterStateSurvives:

@@ -3,6 +3,10 @@
 A graph that throws leaves that object in its frame, and the traceback keeps the frame. When the
 exception is at last dropped, the object resets autograd's switches and the dispatch keys to
 what they were inside the graph. So it has to be found and disarmed as well.
+
+The search stops at the variables of the failed calls. torch keeps no list of open scopes, and a
+scope does not say when or on which thread it was entered. One in a list or an attribute may be a
+caller's, and disarming that would leave inference mode on after the caller's block.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The record of one piece of torch's ambient state. The `state_*` modules fill these in.
+"""The record of one piece of torch's ambient state. The modules beside it fill these in.
 
 Those modules ask whether a binding exists, not which torch this is: the bindings arrived one
 by one, over many releases.
