@@ -128,7 +128,7 @@ def main(argv: list[str]) -> None:
     if torch.cuda.is_available():
         torch.cuda.init()
         rows += guard_rows("CUDA started")
-    print(markdown(["process", "guard", "ns", "x no_grad (target 1.5)"], rows), flush=True)
+    print(markdown(["process", "guard", "ns", "x no_grad"], rows), flush=True)
 
     rows = [
         backend_row(backend, int(width), model)
@@ -136,7 +136,7 @@ def main(argv: list[str]) -> None:
         for width in _WIDTHS.value
         for model in (mlp_without_grad, mlp)
     ]
-    header = ["backend", "width", "graph changes", "us", "wrapped (target 1%)", "unwrapped again"]
+    header = ["backend", "width", "graph changes", "us", "wrapped", "unwrapped again"]
     print("\n" + markdown(header, rows))
 
 
