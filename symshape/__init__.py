@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from truefold.symshape import shapes
     from truefold.symshape import torch_bridge as torch_bridge
     from truefold.symshape.dispatch import SymDispatchMode
-    from truefold.symshape.env import ShapeEnv, from_json, to_json
+    from truefold.symshape.env import ShapeEnv
     from truefold.symshape.errors import GuardError, LimitError, ShapeError, UndecidableError
     from truefold.symshape.functions import (
         compile_expressions,
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     )
     from truefold.symshape.guards import Guard
     from truefold.symshape.node import SymNode
-    from truefold.symshape.wrappers import SymBool, SymFloat, SymInt, wrap_node
+    from truefold.symshape.wrappers import SymBool, SymFloat, SymInt, from_json, to_json, wrap_node
 
 # `torch_bridge` is public too. It is left out so that `import *` works with no torch.
 __all__ = [
@@ -73,7 +73,7 @@ __all__ = [
 
 _SUBMODULES = ("shapes", "torch_bridge")
 # Searched in this order, which is that of their own imports.
-_HOMES = ("errors", "dispatch", "guards", "node", "wrappers", "functions", "env")
+_HOMES = ("errors", "guards", "node", "wrappers", "functions", "env", "dispatch")
 
 
 def __getattr__(name: str) -> "Any":

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from truefold.symshape import functions
+from truefold.symshape.node import SymNode, active
+from truefold.symshape.wrappers import OPERATORS, Number, Symbolic, to_node, wrap_node
+
 _Mode = TypeVar("_Mode", bound="SymDispatchMode")
 
-
-class _Active(threading.local):
-    modes: tuple[SymDispatchMode, ...] = ()
-
-
-active = _Active()
+# For each of SymNode's methods, the function that a mode is given in its place.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: function for name, (function, _) in OPERATORS.items()},
+    "is_integer": functions.is_integer,
+    "round": round,
+    "sym_float": functions.sym_float,
+    "sym_int": functions.sym_int,
+    "sym_max": functions.sym_max,
+    "sym_min": functions.sym_min,
+    "sym_not": functions.sym_not,
+    "sym_sqrt": functions.sym_sqrt,
+}
 
 
 class SymDispatchMode:
@@ -51,6 +60,17 @@ class SymDispatchMode:
         """
         raise NotImplementedError(f"{type(self).__name__} does not define __sym_dispatch__")
 
+    def _dispatch_nodes(self, name: str, nodes: tuple[SymNode, ...]) -> SymNode:
+        """Puts a call of `SymNode`'s method `name` to `__sym_dispatch__`, in wrappers."""
+        args = tuple(map(wrap_node, nodes))
+        types = tuple(dict.fromkeys(type(arg) for arg in args if isinstance(arg, Symbolic)))
+        result = self.__sym_dispatch__(_FUNCTIONS[name], types, args, {})
+        if not isinstance(result, Number):
+            raise TypeError(
+                f"__sym_dispatch__ returned {type(result).__name__} for {name}, not a number"
+            )
+        return to_node(nodes[0], result)
+
     def __enter__(self: _Mode) -> _Mode:
         active.modes += (self,)
         return self
@@ -62,12 +82,3 @@ class SymDispatchMode:
                 active.modes = modes[:index] + modes[index + 1 :]
                 return
         raise RuntimeError(f"{type(self).__name__} is not active in this thread")
-
-
-def call_innermost(func: Callable[..., Any], types: tuple[type, ...], args: tuple[Any, ...]) -> Any:
-    modes = active.modes
-    active.modes = modes[:-1]
-    try:
-        return modes[-1].__sym_dispatch__(func, types, args, {})
-    finally:
-        active.modes = modes

@@ -21,9 +21,14 @@ from truefold.symshape.wrappers import (
     Number,
     Symbolic,
     SymInt,
+    from_json,
     plain,
+    to_json,
     wrap_node,
 )
+
+# `from_json` must stay importable from here: that is where older pickles of a number look for it.
+__all__ = ["ShapeEnv", "from_json", "to_json"]
 
 _FORMAT = 1
 
@@ -208,10 +213,7 @@ class ShapeEnv:
             if value.node.trace is not self._trace:
                 raise ValueError(f"{value} belongs to another ShapeEnv; adopt brings it into this")
             return value.node.expr
-        number = plain(value)
-        if number is None:
-            raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
-        return self._trace.pool.constant(number)
+        return self._trace.pool.constant(plain(value))
 
     def holds(self, values: Values) -> bool:
         """Whether `values`, one for each symbol, are in range and pass every guard."""
@@ -347,31 +349,3 @@ def _passes(condition: Expr, known: dict[Expr, Any]) -> bool:
         raise
     except (ArithmeticError, ValueError):
         return False
-
-
-def to_json(value: Number) -> Any:
-    """One number as a value that `json.dumps` takes. A finite plain number stands for itself.
-
-    >>> to_json(2 * ShapeEnv().symbol("n") + 1)
-    {'nodes': [['symbol', 'n', 0, None], ['sum', [2, 0], [1]]]}
-    """
-    expr = value.node.expr if isinstance(value, Symbolic) else ShapeEnv()._expr(value)
-    if expr.value is not None and (expr.kind is not float or math.isfinite(expr.value)):
-        return expr.value
-    return {"nodes": encoding.encode([expr])[0]}
-
-
-def from_json(data: Any, env: ShapeEnv) -> Any:
-    """The inverse of `to_json`, over the symbols of `env`. It adds no guard.
-
-    >>> env = ShapeEnv()
-    >>> from_json(to_json(env.symbol("n") // 2), ShapeEnv.from_json(env.to_json()))
-    n // 2
-    """
-    if isinstance(data, (int, float)):
-        return env._expr(data).value
-    if not isinstance(data, dict) or not data.get("nodes"):
-        raise ValueError(f"expected what symshape.to_json returns, not {reprlib.repr(data)}")
-    trace = env._trace
-    encoding.check_size(data["nodes"])
-    return env._wrap(encoding.decode(data["nodes"], trace.pool, trace.symbols)[-1])

@@ -9,12 +9,9 @@ from functools import reduce
 from typing import Any, overload
 
 from truefold.symshape import codegen
-from truefold.symshape.dispatch import call_innermost
 from truefold.symshape.expression import Pool, Symbol, symbols_in
-from truefold.symshape.node import SymNode
 from truefold.symshape.operations import value_of
 from truefold.symshape.wrappers import (
-    OPERATORS,
     BoolLike,
     FloatLike,
     IntLike,
@@ -22,16 +19,8 @@ from truefold.symshape.wrappers import (
     Symbolic,
     binary_operator,
     plain,
-    to_node,
     wrap_node,
 )
-
-
-def _plain(value: object) -> int | float:
-    number = plain(value)
-    if number is None:
-        raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
-    return number
 
 
 def guard_int(value: IntLike) -> int:
@@ -52,7 +41,7 @@ def guard_float(value: Number) -> float:
     >>> guard_float(ShapeEnv().symbol("n", hint=7) / 2)
     3.5
     """
-    return value.node.guard_float() if isinstance(value, Symbolic) else float(_plain(value))
+    return value.node.guard_float() if isinstance(value, Symbolic) else float(plain(value))
 
 
 def guard_bool(value: Number) -> bool:
@@ -62,7 +51,7 @@ def guard_bool(value: Number) -> bool:
     >>> guard_bool(ShapeEnv().symbol("n", hint=7) > 4)
     True
     """
-    return bool(value if isinstance(value, Symbolic) else _plain(value))
+    return bool(value if isinstance(value, Symbolic) else plain(value))
 
 
 def known_true(condition: BoolLike) -> bool:
@@ -74,7 +63,7 @@ def known_true(condition: BoolLike) -> bool:
     (True, False)
     """
     if not isinstance(condition, Symbolic):
-        return bool(_plain(condition))
+        return bool(plain(condition))
     node = condition.node
     if not node.is_bool():
         raise TypeError(f"expected a condition, but {condition} is a number")
@@ -88,7 +77,7 @@ def sym_int(value: Number) -> IntLike:
     >>> sym_int(ShapeEnv().symbol("n") * 1.5)
     int(n * 1.5)
     """
-    return wrap_node(value.node.sym_int()) if isinstance(value, Symbolic) else int(_plain(value))
+    return wrap_node(value.node.sym_int()) if isinstance(value, Symbolic) else int(plain(value))
 
 
 def sym_float(value: Number) -> FloatLike:
@@ -98,9 +87,7 @@ def sym_float(value: Number) -> FloatLike:
     >>> sym_float(ShapeEnv().symbol("n")), sym_float(3)
     (float(n), 3.0)
     """
-    return (
-        wrap_node(value.node.sym_float()) if isinstance(value, Symbolic) else float(_plain(value))
-    )
+    return wrap_node(value.node.sym_float()) if isinstance(value, Symbolic) else float(plain(value))
 
 
 def sym_sqrt(value: Number) -> FloatLike:
@@ -120,7 +107,7 @@ def sym_not(value: Number) -> BoolLike:
     >>> sym_not(ShapeEnv().symbol("n") > 4)
     n <= 4
     """
-    return wrap_node(value.node.sym_not()) if isinstance(value, Symbolic) else not _plain(value)
+    return wrap_node(value.node.sym_not()) if isinstance(value, Symbolic) else not plain(value)
 
 
 _MIN = (min, binary_operator("sym_min"), binary_operator("sym_min", reflected=True))
@@ -130,11 +117,11 @@ _MAX = (max, binary_operator("sym_max"), binary_operator("sym_max", reflected=Tr
 def _extreme(ways: Sequence[Callable[[Any, Any], Any]], a: Any, b: Any) -> Any:
     on_plain, forward, reflected = ways
     if type(b) is not int and not isinstance(b, Symbolic):
-        b = _plain(b)
+        b = plain(b)
     if isinstance(a, Symbolic):
         return forward(a, b)
     if type(a) is not int:
-        a = _plain(a)
+        a = plain(a)
     return reflected(b, a) if isinstance(b, Symbolic) else on_plain(a, b)
 
 
@@ -190,7 +177,7 @@ def evaluate(value: Number, values: codegen.Values) -> Any:
     5
     """
     if not isinstance(value, Symbolic):
-        return _plain(value)
+        return plain(value)
     symbols = symbols_in(value.node.expr)
     given = codegen.read_values(symbols, values)
     codegen.check_ranges(symbols, given)
@@ -210,7 +197,7 @@ def compile_expressions(
     """
     constants = Pool()
     roots = [
-        each.node.expr if isinstance(each, Symbolic) else constants.constant(_plain(each))
+        each.node.expr if isinstance(each, Symbolic) else constants.constant(plain(each))
         for each in expressions
     ]
     symbols: list[Symbol] = sorted(symbols_in(*roots), key=lambda symbol: symbol.name)
@@ -232,24 +219,3 @@ def free_symbols(*values: Number) -> tuple[str, ...]:
 
 def is_integer(value: Number) -> BoolLike:
     return value.is_integer() if isinstance(value, Symbolic) else float(value).is_integer()
-
-
-_SHOWN_TO_MODES: dict[str, Callable[..., Any]] = {
-    **{name: function for name, (function, _) in OPERATORS.items()},
-    **{f.__name__: f for f in (sym_int, sym_float, sym_sqrt, sym_not, is_integer)},
-    "sym_min": sym_min,
-    "sym_max": sym_max,
-    "round": round,
-}
-
-
-def dispatch(name: str, *nodes: SymNode) -> SymNode:
-    """Hands `SymNode`'s method `name` to the innermost mode."""
-    args = tuple(map(wrap_node, nodes))
-    types = tuple(dict.fromkeys(type(arg) for arg in args if isinstance(arg, Symbolic)))
-    result = call_innermost(_SHOWN_TO_MODES[name], types, args)
-    if not isinstance(result, Number):
-        raise TypeError(
-            f"__sym_dispatch__ returned {type(result).__name__} for {name}, not a number"
-        )
-    return to_node(nodes[0], result)

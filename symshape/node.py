@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from truefold.symshape import semantics
-from truefold.symshape.dispatch import active
 from truefold.symshape.expression import Expr
 from truefold.symshape.guards import Trace
 from truefold.symshape.printing import show
@@ -14,6 +14,20 @@ from truefold.symshape.rewriting import simplify
 
 if TYPE_CHECKING:
     from truefold.symshape.env import ShapeEnv
+
+
+class Mode(Protocol):
+    """What takes over the operations on nodes while it is active. See `SymDispatchMode`."""
+
+    def _dispatch_nodes(self, name: str, nodes: tuple[SymNode, ...]) -> SymNode: ...
+
+
+class _Active(threading.local):
+    modes: tuple[Mode, ...] = ()
+
+
+active = _Active()
+"""Each thread's stack of modes, the innermost last."""
 
 
 def node_of(trace: Trace, expr: Expr) -> SymNode:
@@ -36,11 +50,14 @@ def operate(name: str, first: SymNode, *others: SymNode) -> SymNode:
                 f"{first.str()} and {other.str()} belong to different ShapeEnvs; "
                 "ShapeEnv.adopt brings a value into another"
             )
-    if active.modes:
-        # Modes speak in wrappers and free functions, which are built on this module.
-        from truefold.symshape.functions import dispatch
-
-        return dispatch(name, first, *others)
+    modes = active.modes
+    if modes:
+        # The innermost mode is off while it runs, so what it computes goes to the next.
+        active.modes = modes[:-1]
+        try:
+            return modes[-1]._dispatch_nodes(name, (first, *others))
+        finally:
+            active.modes = modes
     return node_of(trace, semantics.apply(trace, name, first.expr, *[x.expr for x in others]))
 
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
-from truefold.symshape.dispatch import active
+from truefold.symshape import encoding
 from truefold.symshape.expression import Expr, Pool
 from truefold.symshape.long_sums import LONG, defer
-from truefold.symshape.node import SymNode, node_of, operate
+from truefold.symshape.node import SymNode, active, node_of, operate
 from truefold.symshape.semantics import apply
+
+if TYPE_CHECKING:
+    from truefold.symshape.env import ShapeEnv
 
 # The one table: SymNode's method, the function that a mode is shown, and how Python calls it.
 # The magic method is the node's, in double underscores.
@@ -86,8 +90,6 @@ class Symbolic:
         return other // self, other % self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from truefold.symshape.env import from_json, to_json
-
         return from_json, (to_json(self), self.node.env)
 
     def __copy__(self) -> Symbolic:
@@ -228,21 +230,50 @@ def wrap_node(node: SymNode) -> Any:
     return _WRAPPERS[expr.kind](node) if expr.value is None else expr.value
 
 
-def plain(value: object) -> int | float | None:
-    """`value` as an exact int, float or bool, if it is one or a subclass of one."""
+def plain(value: object) -> int | float:
+    """`value`, which may be of a subclass, as an exact int, float or bool."""
     if isinstance(value, int):
         return value if isinstance(value, bool) else int(value)
-    return float(value) if isinstance(value, float) else None
+    if isinstance(value, float):
+        return float(value)
+    raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
 
 
 def to_node(beside: SymNode, value: object) -> SymNode:
     """The node of `value`; for a plain number, a constant in the environment of `beside`."""
     if isinstance(value, Symbolic):
         return value.node
-    number = plain(value)
-    if number is None:
-        raise TypeError(f"expected a symbolic or plain number, not {type(value).__name__}")
-    return node_of(beside.trace, beside.trace.pool.constant(number))
+    return node_of(beside.trace, beside.trace.pool.constant(plain(value)))
+
+
+def to_json(value: Number) -> Any:
+    """One number as a value that `json.dumps` takes. A finite plain number stands for itself.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> to_json(2 * ShapeEnv().symbol("n") + 1)
+    {'nodes': [['symbol', 'n', 0, None], ['sum', [2, 0], [1]]]}
+    """
+    expr = value.node.expr if isinstance(value, Symbolic) else Pool().constant(plain(value))
+    if expr.value is not None and (expr.kind is not float or math.isfinite(expr.value)):
+        return expr.value
+    return {"nodes": encoding.encode([expr])[0]}
+
+
+def from_json(data: Any, env: ShapeEnv) -> Any:
+    """The inverse of `to_json`, over the symbols of `env`. It adds no guard.
+
+    >>> from truefold.symshape import ShapeEnv
+    >>> env = ShapeEnv()
+    >>> from_json(to_json(env.symbol("n") // 2), ShapeEnv.from_json(env.to_json()))
+    n // 2
+    """
+    trace = env._trace
+    if isinstance(data, (int, float)):
+        return trace.pool.constant(plain(data)).value
+    if not isinstance(data, dict) or not data.get("nodes"):
+        raise ValueError(f"expected what symshape.to_json returns, not {reprlib.repr(data)}")
+    encoding.check_size(data["nodes"])
+    return wrap_node(node_of(trace, encoding.decode(data["nodes"], trace.pool, trace.symbols)[-1]))
 
 
 # The commonest operations of all need no expression for the plain int, and no rule of Python's.

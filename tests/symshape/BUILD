@@ -15,6 +15,7 @@ pytest_tests(
         "test_env.py",
         "test_numbers.py",
     ],
+    data = glob(["data/*"]),
     deps = [
         ":programs",
         "//symshape",

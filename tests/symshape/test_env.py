@@ -7,12 +7,15 @@ import math
 import pickle
 import random
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.harness.depth import examples
 from truefold import symshape
 from truefold.symshape import GuardError, LimitError, ShapeEnv, UndecidableError, errors
+
+DATA = Path(__file__).parent / "data"
 
 
 @pytest.fixture
@@ -252,6 +255,30 @@ def test_an_environment_survives_json_pickle_and_copy():
     other, half = pickle.loads(pickle.dumps((env, env.symbols["a"] // 2)))
     assert str(half) == "a // 2" and half.node.env is other
     assert __file__ not in json.dumps(env.to_json(locations=False))
+
+
+def released_pickle():
+    return pickle.loads((DATA / "version1.pickle").read_bytes())
+
+
+def released_json():
+    data = json.loads((DATA / "version1.json").read_text())
+    env = ShapeEnv.from_json(data["env"])
+    return env, [symshape.from_json(number, env) for number in data["numbers"]]
+
+
+@pytest.mark.parametrize("load", [released_pickle, released_json])
+def test_what_the_first_release_stored_still_loads(load):
+    env, numbers = load()
+    assert env.ranges == {"a": (0, 64), "b": (1, None)} and env.hints == {"a": 12, "b": 3}
+    assert [type(x) for x in numbers] == [symshape.SymInt, symshape.SymFloat, symshape.SymBool]
+    assert all(number.node.env is env for number in numbers)
+    compute = symshape.compile_expressions(numbers)
+    for a, b in itertools.product(range(70), range(1, 9)):
+        assert env.holds({"a": a, "b": b}) == (a <= 64 and a % b == 0)
+        if a <= 64 and a % b == 0:
+            assert compute({"a": a, "b": b}) == (min(a // 2, 9) + b * b, a * 0.1, a > 2 * b)
+    assert env.explain({"a": 7, "b": 2}).startswith("b must divide a")
 
 
 @pytest.mark.parametrize("value", [3, True, -0.0, math.inf, math.nan])
