@@ -13,8 +13,9 @@ from truefold.compat.flags import features
 from truefold.compat.kernel import Binary, KernelSource, capability
 
 # Part of every key: raise it when the same source would now give another entry.
-_ENTRY_FORMAT = 3
+_ENTRY_FORMAT = 4
 _MAX_WORKERS = 8
+_FIRST_DEPENDENT_LAUNCH = 90
 
 
 class CompileError(RuntimeError):
@@ -35,7 +36,12 @@ def compile_kernel(source: KernelSource, arch: str) -> Binary:
         return decode(entry)
     try:
         built = worker.call(
-            "truefold.compat.triton_compile", "build", source, number, str(flags.triton_version)
+            "truefold.compat.triton_compile",
+            "build",
+            source,
+            number,
+            str(flags.triton_version),
+            flags.dependent_launch and number >= _FIRST_DEPENDENT_LAUNCH,
         )
     except worker.WorkerError as error:
         raise CompileError(

@@ -14,18 +14,27 @@ from packaging.version import Version
 
 from truefold.compat import probe, versions
 
-# The first release with each feature. The interpreter is older, but gave wrong answers.
+# The first release with each feature in the form that we use. The interpreter is older, but gave
+# wrong answers. So are scans, which had no `reverse`, and `tl.dot`, which had no `input_precision`.
 _TRITON_SINCE = {
     "triton": "2.0",
     "tl_reduce": "2.1",
     "tl_propagate_nan": "3.0",
+    "tl_scan": "3.0",
+    "tl_sort": "3.0",
+    "tl_dot": "3.0",
+    "tl_inline_asm": "3.0",
     "interpreter": "3.2",
+    "dependent_launch": "3.4",
 }
 _TORCH_SINCE = {"custom_ops": "2.4", "aten_override": "2.9"}
 _NAMES = (*_TRITON_SINCE, *_TORCH_SINCE)
 
 # What goes off with a feature. Without `tl_reduce`, source must suit Triton 2.0.0.
-_DEPENDENTS = {"triton": tuple(_TRITON_SINCE), "tl_reduce": ("tl_propagate_nan",)}
+_DEPENDENTS = {
+    "triton": tuple(_TRITON_SINCE),
+    "tl_reduce": tuple(name for name in _TRITON_SINCE if name not in ("triton", "interpreter")),
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,12 @@ class Features:
             see our operations.
         aten_override: Replacing an ATen kernel, with a way back to the original.
         triton_problem: Why `triton` is False; None when it is True.
-        fingerprint: All of the above and the Triton build, as text. Caches are keyed by it.
+        fingerprint: All the flags and the Triton build, as text. Caches are keyed by it.
+        tl_scan: `tl.associative_scan`, of several blocks and in either direction.
+        tl_sort: `tl.sort`.
+        tl_dot: `tl.dot`, with an accumulator and `input_precision`.
+        tl_inline_asm: `tl.inline_asm_elementwise`.
+        dependent_launch: Programmatic dependent launch. It also needs sm_90 or later.
     """
 
     torch_version: Version | None
@@ -56,6 +70,11 @@ class Features:
     aten_override: bool
     triton_problem: str | None
     fingerprint: str = field(repr=False)
+    tl_scan: bool = False
+    tl_sort: bool = False
+    tl_dot: bool = False
+    tl_inline_asm: bool = False
+    dependent_launch: bool = False
 
 
 # `os.environ.get` takes most of a microsecond on a miss, and every reduction asks for the flags.

@@ -36,8 +36,9 @@ class InterpretedKernel:
 
     def __init__(self, source: KernelSource) -> None:
         self.source = source
-        path = f"<kernel {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
-        linecache.cache[path] = (len(source.text), None, source.text.splitlines(True), path)
+        text = source.text_to_run(dependent_launch=False)
+        path = f"<kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+        linecache.cache[path] = (len(text), None, text.splitlines(True), path)
         scope = {
             "__name__": "truefold_kernel",
             "triton": types.SimpleNamespace(**{**vars(triton), "jit": _DeviceFunction}),
@@ -45,7 +46,7 @@ class InterpretedKernel:
             "range": _counters,
             "libdevice": interpreter_shims.Libdevice(),
         }
-        exec(compile(source.text, path, "exec"), scope)
+        exec(compile(text, path, "exec"), scope)
         self._function: Any = scope[source.name]
 
     def launch(self, grid: Grid, *args: float) -> None:

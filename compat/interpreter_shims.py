@@ -1,14 +1,16 @@
 """Changes that make Triton's interpreter behave as the GPU does.
 
 As shipped, it truncates to bf16 where the GPU rounds, lets NaN win `tl.max` on some versions,
-reads zeros under a mask where the GPU reads anything, and has no libdevice. It also folds a
-custom `tl.reduce` one element at a time and in order, which is slow and hides a combine that
-is not commutative.
+reads zeros under a mask where the GPU reads anything, multiplies and adds bf16 as if it were an
+integer, and has no libdevice or inline PTX. It also runs a custom reduction or scan one element
+at a time and in order, which is slow, and hides a combine that depends on that order.
 """
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +32,9 @@ _BUILT_IN_FOLDS: dict[str, np.ufunc] = {
     "_sum_combine": np.add,
     "_elementwise_max": np.fmax,
     "_elementwise_min": np.fmin,
+    "_xor_combine": np.bitwise_xor,
 }
+_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TORCH_NAMES = {"rint": "round", "nearbyint": "round"}
 
 
@@ -53,6 +57,7 @@ def patches() -> list[Patch]:
     """Every change, for the interpreter of any Triton from 3.2 on."""
     builder = engine.interpreter_builder
     cast, masked_load, binary = builder.cast_impl, builder.create_masked_load, builder.binary_op
+    dot, atomic = builder.create_dot, builder.create_atomic_rmw
 
     def typed_binary(*args: Any) -> Any:
         # A comparison keeps its operands' type, so a scalar one cannot be spread into a mask.
@@ -64,8 +69,7 @@ def patches() -> list[Patch]:
         if pair == (tl.float32, tl.bfloat16):
             return engine.TensorHandle(_round_to_bf16(source.data), tl.bfloat16)
         if pair == (tl.bfloat16, tl.float32):
-            widened = source.data.astype(np.uint32) << np.uint32(16)
-            return engine.TensorHandle(widened.view(np.float32), tl.float32)
+            return _widened(source)
         return cast(source, target)
 
     def poisoned_load(pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
@@ -78,7 +82,22 @@ def patches() -> list[Patch]:
             other = engine.TensorHandle(np.full(pointers.data.shape, poison), element)
         return masked_load(pointers, mask, other, *rest)
 
+    def half_atomic(operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
+        dtype = _HALF_TYPES.get(values.dtype.scalar.name)
+        if dtype is None:
+            return atomic(operation, pointers, values, mask, *rest)
+        # Addition is a 16-bit float's only atomic. One at a time, since addresses may repeat.
+        addends = torch.tensor(values.data.view(np.int16), device="cpu").view(dtype)
+        before = np.zeros(values.data.shape, np.int16)
+        for index in zip(*np.nonzero(mask.data), strict=True):
+            cell = ctypes.c_int16.from_address(int(pointers.data[index]))
+            before[index] = cell.value
+            torch.frombuffer(cell, dtype=dtype).add_(addends[index])
+        return engine.TensorHandle(before.view(values.data.dtype), values.dtype.scalar)
+
     return [
+        (builder, "create_atomic_rmw", half_atomic),
+        (builder, "create_dot", lambda a, b, *rest: dot(_widened(a), _widened(b), *rest)),
         (builder, "binary_op", typed_binary),
         (builder, "cast_impl", rounding_cast),
         (builder, "create_masked_load", poisoned_load),
@@ -88,9 +107,18 @@ def patches() -> list[Patch]:
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         # numpy 2.4 refuses `int` of a one-element array, which a loop's bound is.
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
-        (tl, "reduce", _reduce),
-        (tl.core, "reduce", _reduce),
+        *((home, "reduce", _reduce) for home in (tl, tl.core)),
+        *((home, "associative_scan", _scan) for home in (tl, tl.core)),
+        *((home, "inline_asm_elementwise", _inline_asm) for home in (tl, tl.core)),
     ]
+
+
+def _widened(handle: Any) -> Any:
+    """bf16, which numpy holds as its bits, as fp32. Any other type as it is."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    bits = handle.data.astype(np.uint32) << np.uint32(16)
+    return engine.TensorHandle(bits.view(np.float32), tl.float32)
 
 
 def _round_to_bf16(data: Any) -> Any:
@@ -120,6 +148,48 @@ def _reduce(blocks: Any, axis: int | None, combine_fn: Any, keep_dims: bool = Fa
         merged = combine_fn(*operands)
         arrays = [each.handle.data for each in (merged if len(blocks) > 1 else [merged])]
     return tuple(_tensor(a, dtype, shape) for a, dtype in zip(arrays, dtypes, strict=True))
+
+
+def _scan(blocks: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
+    if not isinstance(blocks, tuple):
+        return _scan((blocks,), axis, combine_fn, reverse)[0]
+    dtypes, shape = [block.dtype for block in blocks], blocks[0].handle.data.shape
+    order = slice(None, None, -1 if reverse else 1)
+    arrays = [np.moveaxis(block.handle.data, int(axis), 0)[order] for block in blocks]
+    # Hillis and Steele's scan. A block's size is a power of two, so the first elements are
+    # combined with the last as well, and that part of the result is dropped.
+    for distance in (1 << step for step in range(len(arrays[0]).bit_length() - 1)):
+        operands = [
+            _tensor(np.roll(array, shift, 0), dtype, array.shape)
+            for shift in (distance, 0)
+            for array, dtype in zip(arrays, dtypes, strict=True)
+        ]
+        merged = combine_fn(*operands)
+        arrays = [
+            np.concatenate([array[:distance], each.handle.data[distance:]])
+            for array, each in zip(arrays, merged if len(blocks) > 1 else [merged], strict=True)
+        ]
+    arrays = [np.moveaxis(array[order], 0, int(axis)) for array in arrays]
+    return tuple(_tensor(a, dtype, shape) for a, dtype in zip(arrays, dtypes, strict=True))
+
+
+def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
+    """The one instruction that our kernels write by hand: two fp32 values to a pair of bf16."""
+    operand = r"(\$[12]|0f[0-9A-F]{8})"
+    parsed = re.fullmatch(rf"cvt\.rn\.bf16x2\.f32 \$0, {operand}, {operand};", asm)
+    if parsed is None or pack != 1:
+        raise NotImplementedError(f"the interpreter cannot run {asm!r} with pack={pack}")
+    upper, lower = (
+        _round_to_bf16(
+            args[int(text[1]) - 1].handle.data.view(np.float32)
+            if text.startswith("$")
+            else np.uint32(int(text[2:], 16)).view(np.float32)
+        ).astype(np.uint32)
+        for text in parsed.groups()
+    )
+    bits = (upper << np.uint32(16) | lower).view(engine._get_np_dtype(dtype))
+    is_block = any(arg.type.is_block() for arg in args)
+    return _tensor(bits, dtype, bits.shape if is_block else ())
 
 
 def _tensor(data: Any, dtype: Any, shape: Any) -> Any:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 Grid = tuple[int, int, int]
+
+# A statement that says where a kernel waits for the one before it. Above it, every earlier kernel
+# of the chain may still be running: load only what none of them writes, and store nothing.
+WAIT_MARKER = "wait_for_previous_kernel()"
 
 # The `struct` code of each type that a kernel can take by value.
 _SCALAR_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
@@ -58,9 +63,11 @@ class KernelSource:
             the installed Triton keeps them. Constants are written into the text.
         params: The function's parameters, in order.
         num_warps: Warps in each program.
-        leads: The next launch is of a kernel that `follows`.
-        follows: It may be launched while the kernel before it runs, and waits on the GPU for
-            that to end, which hides the launch. Before sm_90 or Triton 3.4, both are ignored.
+        leads: It lets the next kernel start early, by programmatic dependent launch.
+        follows: It may start while the kernel before it runs, and waits on the GPU for that to
+            end, which hides the launch. It waits first thing, or where its text has
+            `WAIT_MARKER`. Before sm_90 or Triton 3.4, both are ignored.
+        num_stages: How deep Triton pipelines the loads of a loop. Triton 2.0.0 ignores it.
     """
 
     name: str
@@ -69,6 +76,30 @@ class KernelSource:
     num_warps: int = 4
     leads: bool = False
     follows: bool = False
+    num_stages: int = 1
+
+    def text_to_run(self, dependent_launch: bool) -> str:
+        """The text, with the instructions of a programmatic dependent launch or with none."""
+        wait = ast.parse("tl.extra.cuda.gdc_wait()").body * (dependent_launch and self.follows)
+        release = ast.parse("tl.extra.cuda.gdc_launch_dependents()").body * (
+            dependent_launch and self.leads
+        )
+        if not wait and not release and WAIT_MARKER not in self.text:
+            return self.text
+        module = ast.parse(self.text)
+        functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
+        body = functions[self.name].body
+        marked = [i for i, statement in enumerate(body) if ast.unparse(statement) == WAIT_MARKER]
+        if len(marked) > 1 or len(marked) < ast.unparse(module).count(WAIT_MARKER):
+            raise ValueError(
+                f"{WAIT_MARKER} may stand once in {self.name}, outside any branch, loop or helper"
+            )
+        if marked:
+            # Released first, the next kernel can load its weights while this one still waits.
+            body[:] = [*release, *body[: marked[0]], *wait, *body[marked[0] + 1 :]]
+        else:
+            body[:0] = [*wait, *release]
+        return ast.unparse(module)
 
 
 @dataclass(frozen=True)

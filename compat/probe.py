@@ -19,6 +19,14 @@ _EVIDENCE = {
     "triton": ("triton:jit", "triton.language:load", "triton.language:sum"),
     "tl_reduce": ("triton.language:reduce",),
     "tl_propagate_nan": ("triton.language:PropagateNan",),
+    "tl_scan": ("triton.language:associative_scan",),
+    "tl_sort": ("triton.language:sort",),
+    "tl_dot": ("triton.language:dot",),
+    "tl_inline_asm": ("triton.language:inline_asm_elementwise",),
+    "dependent_launch": (
+        "triton.language.extra.cuda:gdc_wait",
+        "triton.language.extra.cuda:gdc_launch_dependents",
+    ),
     "interpreter": (
         "triton.runtime.interpreter:InterpretedFunction",
         "triton.runtime.interpreter:interpreter_builder",

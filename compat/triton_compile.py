@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import importlib
 import inspect
 import os
@@ -30,29 +29,18 @@ _LIBDEVICE_HOMES = (
 )
 
 
-def build(source: KernelSource, capability: int, version: str) -> Built:
+def build(source: KernelSource, capability: int, version: str, dependent_launch: bool) -> Built:
     """Compiles `source` with the imported Triton, which is of `version`."""
     drive = next(f for since, f in _DRIVERS if versions.at_least(versions.parse(version), since))
     scratch = os.environ["TRITON_CACHE_DIR"]
     folder = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
     try:
-        return drive(_define(source, _chained(source, capability), folder), source, capability)
+        return drive(
+            _define(source, source.text_to_run(dependent_launch), folder), source, capability
+        )
     finally:
         os.environ["TRITON_CACHE_DIR"] = scratch
         shutil.rmtree(folder)
-
-
-def _chained(source: KernelSource, capability: int) -> str:
-    """The text, with the instructions of a programmatic dependent launch where they exist."""
-    calls = ["gdc_wait"] * source.follows + ["gdc_launch_dependents"] * source.leads
-    cuda = getattr(getattr(tl, "extra", None), "cuda", None)
-    if not calls or capability < 90 or not hasattr(cuda, "gdc_wait"):
-        return source.text
-    module = ast.parse(source.text)
-    functions = [each for each in module.body if isinstance(each, ast.FunctionDef)]
-    (kernel,) = (each for each in functions if each.name == source.name)
-    kernel.body[:0] = [ast.parse(f"tl.extra.cuda.{call}()").body[0] for call in calls]
-    return ast.unparse(module)
 
 
 def _define(source: KernelSource, text: str, folder: str) -> Any:
@@ -116,7 +104,7 @@ def _triton_2_1(kernel: Any, source: KernelSource, capability: int) -> Built:
     hints = stages.instance_descriptor(_divisible(source), ())
     module = stages.ast_to_ttir(kernel, _types(source), hints, {}, debug=False, arch=capability)
     module = stages.ttir_to_ttgir(stages.optimize_ttir(module, capability), source.num_warps)
-    module = stages.optimize_ttgir(module, 1, capability)
+    module = stages.optimize_ttgir(module, source.num_stages, capability)
     ptx = stages.llir_to_ptx(stages.ttgir_to_llir(module, {}, capability), capability)
     return stages.ptx_to_cubin(ptx, capability), ptx, stages.get_shared_memory_size(module)
 
@@ -125,7 +113,9 @@ def _triton_2_2(kernel: Any, source: KernelSource, capability: int) -> Built:
     front = importlib.import_module("triton.compiler.compiler")
     hints = front.AttrsDescriptor(_divisible(source), (), (), ())
     backend = front.CUDABackend(("cuda", capability))
-    options = backend.parse_options({"num_warps": source.num_warps, "num_stages": 1})
+    options = backend.parse_options(
+        {"num_warps": source.num_warps, "num_stages": source.num_stages}
+    )
     program = front.ASTSource(kernel, _types(source), {}, hints)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options)
@@ -156,7 +146,11 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
         front.ASTSource(kernel, signature, attrs=hints),
         target=front.GPUTarget("cuda", capability, 32),
         # By default libdevice flushes subnormal numbers to zero, which torch does not.
-        options={"num_warps": source.num_warps, "num_stages": 1, "enable_reflect_ftz": False},
+        options={
+            "num_warps": source.num_warps,
+            "num_stages": source.num_stages,
+            "enable_reflect_ftz": False,
+        },
     )
     if getattr(compiled.metadata, "global_scratch_size", 0):
         raise ValueError("the kernel needs Triton's global scratch, which we do not pass")
