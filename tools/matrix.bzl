@@ -21,6 +21,14 @@ BASES = {
         "install": _TEST_TOOLS + ["torch==2.0.1", "triton==2.0.0", "numpy<2"],
         "remove": [],
     },
+    "torch2_4": {
+        "install": _TEST_TOOLS + ["torch==2.4.0", "triton==3.0.0", "numpy<2"],
+        "remove": [],
+    },
+    "torch2_9": {
+        "install": _TEST_TOOLS + ["torch==2.9.0", "triton==3.5.0", "numpy<2.4"],
+        "remove": [],
+    },
     "torch2_11": {
         # Beside numpy 2.4, this interpreter fails on a loop with a run-time bound.
         "install": _TEST_TOOLS + ["torch==2.11.0", "triton==3.6.0", "numpy<2.4"],
@@ -40,6 +48,22 @@ BASES = {
             "z3-solver",
         ],
         "remove": ["triton"],
+    },
+    "torch2_14": {
+        "install": _TEST_TOOLS + [
+            "torch==2.14.1",
+            "accelerate",
+            "lightning",
+            "matplotlib",
+            "mypy",
+            "numpy",
+            "peft",
+            "ruff",
+            "transformers",
+            "trl",
+            "z3-solver",
+        ],
+        "remove": [],
     },
 }
 
