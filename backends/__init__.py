@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         load,
         register_backend,
     )
+    from truefold.backends.runtime.generation import Generation, Token, generate
 
 __all__ = [
     "Backend",
@@ -42,12 +43,15 @@ __all__ = [
     "ConformanceReport",
     "FlatProgram",
     "FormatError",
+    "Generation",
     "InputError",
     "LoweredModule",
     "LoweringError",
     "MethodCompileSpec",
+    "Token",
     "check_conformance",
     "flatten",
+    "generate",
     "get_preprocess",
     "has_preprocess",
     "load",
@@ -60,8 +64,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name in __all__:
-            for half in ("runtime", "compiler"):
-                module = importlib.import_module(f"{__name__}.{half}")
+            # Under Bazel, a part that the name does not need may be absent.
+            generation = name in ("Generation", "Token", "generate")
+            for part in ["runtime.generation"] if generation else ["runtime", "compiler"]:
+                module = importlib.import_module(f"{__name__}.{part}")
                 if name in module.__all__:
                     return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,7 @@ truefold_library(
     deps = [
         "//backends/compiler",
         "//backends/runtime",
+        "//backends/runtime:generation",
         "//compat",
     ],
 )

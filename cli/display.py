@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -75,6 +76,11 @@ def one_line(error: BaseException) -> str:
 def printable(line: str) -> str:
     """`line` with control characters spelled out, so that a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def harmless(text: str) -> str:
+    """`text` with the controls that could drive a terminal spelled out. All other Unicode stays."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def _lines(value: Any, indent: str) -> Iterator[str]:

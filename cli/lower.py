@@ -1,4 +1,4 @@
-"""`truefold lower`: from .pt2 files to a .tfold file."""
+"""`truefold lower`: from .pt2 files or a transformers model to a .tfold file."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ import torch
 
 from truefold.backends import compiler
 from truefold.backends.runtime.backend import BACKENDS
+from truefold.backends.runtime.module import LoweredModule
 from truefold.cli import display
 from truefold.cli.outputs import check_output
+from truefold.compat import routes
 from truefold.compat.torch_internals.graphs import export
 
+_HF = "hf:"
 # An entry that only a .pt2 has: today's, and that of torch 2.7 and before.
 _MARKS = ("archive_format", "serialized_exported_program.json")
 
@@ -26,28 +29,61 @@ _MARKS = ("archive_format", "serialized_exported_program.json")
 def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, Any]:
     # All that can be found wrong quickly comes before the slow work.
     export.require_export()
-    BACKENDS.get(options.backend)
+    named = [word for word in options.programs if word.startswith(_HF) and not os.path.exists(word)]
+    backend = options.backend or ("triton" if named and _has_kernels() else "reference")
+    BACKENDS.get(backend)
     try:
-        spec = json.loads(options.spec)
+        spec = None if options.spec is None else json.loads(options.spec)
     except ValueError as error:
         raise ValueError(f"--spec is not JSON: {error}") from None
-    paths = _paths(options.programs)
-    check_output(options.output, *paths.values())
-
-    programs = {}
-    for method, path in paths.items():
-        with progress.stage(f"reading {path}"):
-            programs[method] = _read(path)
-    with progress.stage(f"lowering to {options.backend}"):
-        lowered = compiler.lower(programs, options.backend, spec)
+    lowered = (_lower_model if named else _lower_programs)(options, backend, spec, progress)
     with progress.stage(f"writing {options.output}") as tell:
         lowered.save(options.output, progress=tell)
     return {
         "file": options.output,
         "size_bytes": os.path.getsize(options.output),
-        "backend": options.backend,
-        "methods": list(programs),
+        "backend": backend,
+        "methods": list(lowered.method_compile_spec),
     }
+
+
+def _has_kernels() -> bool:
+    return torch.cuda.is_available() and routes.choose(torch.device("cuda")).name == "gpu"
+
+
+def _lower_model(
+    options: argparse.Namespace, backend: str, spec: Any, progress: display.Progress
+) -> LoweredModule:
+    name = options.programs[0].removeprefix(_HF)
+    if len(options.programs) > 1 or not name:
+        raise ValueError("give one model, as hf:NAME or hf:FOLDER, and no .pt2 beside it")
+    check_output(options.output)
+    # The reference backend is for the CPU, where 16 bits are slow.
+    dtype = options.dtype or ("float32" if backend == "reference" else None)
+    given = vars(options)
+    sizes = {key: given[key] for key in ("max_batch", "max_length") if given[key] is not None}
+    with progress.stage(f"reading {name}"):
+        from truefold import hf  # It imports transformers.
+
+        model, tokenizer = hf.load_pretrained(name, dtype=dtype and getattr(torch, dtype))
+    with progress.stage(f"lowering to {backend}"):
+        return hf.lower(model, tokenizer, backend=backend, compile_spec=spec, **sizes)
+
+
+def _lower_programs(
+    options: argparse.Namespace, backend: str, spec: Any, progress: display.Progress
+) -> LoweredModule:
+    for key in ("max_batch", "max_length", "dtype"):
+        if vars(options)[key] is not None:
+            raise ValueError(f"--{key.replace('_', '-')} is for hf:NAME; export fixed a .pt2's")
+    paths = _paths(options.programs)
+    check_output(options.output, *paths.values())
+    programs = {}
+    for method, path in paths.items():
+        with progress.stage(f"reading {path}"):
+            programs[method] = _read(path)
+    with progress.stage(f"lowering to {backend}"):
+        return compiler.lower(programs, backend, spec)
 
 
 def _paths(words: list[str]) -> dict[str, str]:

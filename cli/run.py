@@ -26,7 +26,9 @@ def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, An
     given = _read(options.input, signature)
     check_output(options.output, options.file, *filter(None, [options.input]))
     with progress.stage(f"loading {options.file}") as tell:
-        module = runtime.load(options.file, options.device, progress=tell)
+        module = runtime.load(
+            options.file, options.device, allow_operators=options.allow_operator, progress=tell
+        )
 
     leaves = [_leaf(leaf, given, module.device) for leaf in signature.leaves]
     arguments = signature.positional | signature.keywords

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -26,10 +26,12 @@ class Backend(abc.ABC):
             stays where it was exported.
         device: Where the module, and every tensor of `processed`, is. It is set before any
             method is called.
+        custom_operators: Those that the module is allowed to call, each as `namespace::name`.
     """
 
     device_types: ClassVar[tuple[str, ...]] = ()
     device: torch.device
+    custom_operators: Sequence[str] = ()
 
     def is_available(self) -> bool:
         """Whether this process has what the backend needs."""
@@ -57,6 +59,17 @@ class Backend(abc.ABC):
 
     def release(self, handle: Any) -> None:  # noqa: B027
         """Frees what a handle holds. It is called once, when no call is using the handle."""
+
+    def state(self, processed: Any) -> Iterable[torch.Tensor] | None:
+        """The tensors of `processed` that calls change. With None, a module has no sessions."""
+        return None
+
+    def weight_sources(self, processed: Any) -> Mapping[str, Any]:
+        """How the tensors of `processed` follow from the model's state dict.
+
+        docs/tfold-format.md has the form. By default each is the entry of its own name.
+        """
+        return {}
 
     def describe(self, processed: Any) -> Mapping[str, Any]:
         """What `truefold inspect` shows of `processed`, as JSON values.

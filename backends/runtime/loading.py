@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -31,6 +31,7 @@ def load(
     path: str | os.PathLike[str],
     device: torch.device | str | None = None,
     *,
+    allow_operators: Collection[str] = (),
     progress: Progress | None = None,
 ) -> LoweredModule:
     """The module saved at `path`, ready to call. No pickle and no Python in the file is run.
@@ -38,14 +39,22 @@ def load(
     Args:
         path: A .tfold file. Any GPU kernels in it are code, so trust it as you would a library.
         device: Where to run it. By default, the kind of device that it was saved from.
+        allow_operators: The custom operators that it may call, each as `namespace::name`.
         progress: Told how many bytes of the weights have been read, and of how many.
 
     Raises:
         FormatError: The file is damaged, too new, past a limit, or calls a forbidden operator.
         BackendUnavailableError: Its backend is not installed, or cannot run here.
     """
+    if isinstance(allow_operators, str):
+        raise TypeError(f"allow_operators is a list of names, such as [{allow_operators!r}]")
     with tfold.opened(path) as file:
         header = file.header
+        if refused := [name for name in header.custom_operators if name not in allow_operators]:
+            raise FormatError(
+                f"it calls custom operators that were not allowed: {brief(refused)}; "
+                "name them in allow_operators if you trust the file with them"
+            )
         with reading("the manifest"):
             check_method_names(header.signatures)
         try:
@@ -62,7 +71,8 @@ def load(
         with _waking(target, file.weight_bytes):
             stored, target = file.document(progress), indexed(target)
             header = dataclasses.replace(header, device=target.type)
-            module = LoweredModule(header, document.decode(stored.to(target)), target)
+            processed = document.decode(stored.to(target))
+            module = LoweredModule(header, processed, target, annex=document.decode_annex(stored))
             module.prepare()
         return module
 

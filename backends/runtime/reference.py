@@ -6,12 +6,13 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from truefold.backends.runtime.backend import Backend, MethodCompileSpec
+from truefold.backends.runtime.backend import MethodCompileSpec
 from truefold.backends.runtime.errors import reading
 from truefold.backends.runtime.program import linker
+from truefold.backends.runtime.program.backend import BlockBackend
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(BlockBackend):
     """Its processed module is `{"weights": {name: tensor}, "methods": {name: block}}`."""
 
     device_types = ("cpu", "cuda")
@@ -20,12 +21,15 @@ class ReferenceBackend(Backend):
         self, processed: Any, method_compile_spec: MethodCompileSpec
     ) -> Mapping[str, linker.Linked]:
         with reading("the program"):
-            scope = linker.Scope(processed["weights"], self.device, {})
+            scope = linker.Scope(processed["weights"], self.device, {}, 0, self.custom_operators)
             methods = processed["methods"]
             return {name: linker.link(methods[name], scope) for name in method_compile_spec}
 
     def execute(self, handle: linker.Linked, inputs: Sequence[Any]) -> Sequence[Any]:
         return handle(None, *inputs)
+
+    def aten_block(self, method: linker.Block) -> linker.Block:
+        return method
 
     def describe(self, processed: Any) -> Mapping[str, Any]:
         with reading("the program"):

@@ -4,9 +4,15 @@ load("//tools:pytest.bzl", "pytest_tests")
 py_library(
     name = "programs",
     testonly = True,
-    srcs = ["programs.py"],
+    srcs = [
+        "decoders.py",
+        "programs.py",
+    ],
     visibility = ["//tests:__subpackages__"],
-    deps = ["//backends/compiler"],
+    deps = [
+        "//backends/compiler",
+        "//backends/runtime:generation",
+    ],
 )
 
 py_library(

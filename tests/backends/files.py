@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.tfold"
+VERSION_2 = VERSION_1.with_name("version2.tfold")
 
 
 class Ranker(torch.nn.Module):

@@ -89,9 +89,10 @@ def test_a_file_of_kernels_is_never_interpreted(monkeypatch):
         runtime.load(path, "cpu")
 
 
-def test_saving_what_was_loaded_gives_the_same_bytes(path):
-    runtime.load(files.VERSION_1).save(path)
-    assert path.read_bytes() == files.VERSION_1.read_bytes()
+@pytest.mark.parametrize("original", [files.VERSION_1, files.VERSION_2])
+def test_saving_what_was_loaded_gives_the_same_bytes(path, original):
+    runtime.load(original).save(path)
+    assert path.read_bytes() == original.read_bytes()
 
 
 def test_other_tools_can_read_it_and_repack_it(path):
@@ -247,7 +248,7 @@ def test_an_entry_that_the_manifest_does_not_account_for(path):
 
 
 def test_a_newer_file_says_to_upgrade(path):
-    refused(path, {"manifest.json": '{"format": "tfold", "version": 2}'}, "version 2.*upgrade")
+    refused(path, {"manifest.json": '{"format": "tfold", "version": 3}'}, "version 3.*upgrade")
 
 
 def test_an_unknown_backend_is_named(path):
@@ -288,6 +289,51 @@ def test_limits(path):
         zipped.getinfo("weights.safetensors").file_size = 2**40
     with pytest.raises(runtime.FormatError, match="would inflate to 1099511627776 bytes"):
         runtime.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda block: block.update(padding=[[]] * 2_100_000), "JSON values, over the limit"),
+        (lambda block: block["steps"].extend([0] * 140_000), "more steps than the limit"),
+        (lambda block: block.update(more=[{"inputs": 60_000, "steps": []}] * 3), "more steps"),
+        (lambda block: block["steps"][0]["args"].append([None] * 600_000), "more arguments"),
+    ],
+)
+def test_a_small_file_cannot_ask_for_a_huge_program(path, change, words):
+    parts = files.edited(files.entries(), "program.json", lambda p: change(p["methods"]["forward"]))
+    refused(path, parts, words, compression=zipfile.ZIP_DEFLATED)
+    assert path.stat().st_size < 30_000
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    with pytest.raises(runtime.FormatError, match="more steps than the limit"):
+        stored(path, {"inputs": 1, "steps": [None] * document.MAX_STEPS})
+    assert not path.exists()
+
+
+def test_version_2_lists_empty_state_and_keeps_metadata(path):
+    module, parts = runtime.load(files.VERSION_2), files.entries(files.VERSION_2)
+    assert module.metadata == {"example": {"blob": b"\0\1", "list": [1.5, None]}}
+    assert "recent" not in safetensors.torch.load(parts["weights.safetensors"])
+    assert torch.equal(module.state_dict()["recent"], torch.zeros(64, 3))
+    for listed, words in [
+        (["float32", [2**20, 2**20]], "the empty state has .* over the limit"),
+        (["float32", [-1]], "whole number"),
+        (["object", [1]], "not a dtype"),
+    ]:
+        zeros = {"zeros": {"recent": listed}}
+        refused(path, files.edited(parts, "manifest.json", lambda m, z=zeros: m.update(z)), words)
+    for annex in (b"[]", b'{"metadata": 1}', b'{"initial": {"calls": 1}}'):
+        refused(path, files.replaced(parts, "annex.json", annex), "is malformed")
+
+
+def test_a_module_pickled_by_the_first_release_runs():
+    module = torch.load(files.VERSION_1.with_name("version1.pt"), weights_only=False)
+    session = module.eval().session()
+    results = [each(X, options=OPTIONS) for each in (module, module, session)]
+    assert [(each["y"].tolist(), each["calls"]) for each in results] == [(Y, 2), (Y, 3), (Y, 2)]
+    assert module.metadata == {}
 
 
 def with_step(step):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -68,6 +68,30 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     distance = b.untyped_storage().data_ptr() - a.untyped_storage().data_ptr()
     shared = min(a_end, b_end + distance) - max(a_start, b_start + distance)
     return a.device == b.device and shared > 0
+
+
+def holding(stored: Mapping[str, torch.Tensor], tensors: Iterable[torch.Tensor]) -> list[str]:
+    """The names of the `stored` tensors, as `pack` gave them, that one of `tensors` lies in."""
+    by_storage: dict[int, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+    return [
+        name
+        for name, block in stored.items()
+        if any(
+            may_overlap(block, x) for x in by_storage.get(block.untyped_storage().data_ptr(), ())
+        )
+    ]
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of its elements, in order."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def is_zero(tensor: torch.Tensor) -> bool:
+    """Whether every bit is zero, which -0.0's are not."""
+    return not as_bytes(tensor).any()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

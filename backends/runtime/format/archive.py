@@ -126,7 +126,8 @@ class Reader:
     def read(self, name: str, record: Record, progress: Progress | None = None) -> memoryview:
         """An entry, in writable memory of its own, checked against its `record`."""
         info, hashes = self._recorded(name, record)
-        memory = _allocate(info.file_size)
+        # A copy, and not a map of the file, which could change after it has been checked.
+        memory = zeroed(info.file_size)
         start = self._start(info)
         stored = info.compress_type == zipfile.ZIP_STORED
         if not stored:
@@ -236,8 +237,8 @@ def _check_hash(name: str, piece: memoryview | bytes, expected: str) -> None:
         raise FormatError(f"{name} was altered or damaged: its hash is not the manifest's")
 
 
-def _allocate(size: int) -> memoryview:
-    # A copy, and not a map of the file, which could change after it has been checked.
+def zeroed(size: int) -> memoryview:
+    """Writable zeros, which take memory only as they are written."""
     if size < mmap.PAGESIZE:
         return memoryview(bytearray(size))
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

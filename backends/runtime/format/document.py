@@ -12,19 +12,32 @@ from typing import Any
 
 import torch
 
-from truefold.backends.runtime.errors import brief, natural, reading, text
+from truefold.backends.runtime.errors import FormatError, brief, natural, reading, text
 from truefold.backends.runtime.format import aliasing
 
 Path = tuple[object, ...]
 
+# Parsed, a value takes up to 200 bytes. Linked, a step takes 2,500 for a moment.
+MAX_VALUES = 1 << 22
+MAX_STEPS = 1 << 17
+
+_ANNEX = "$annex"
+
 
 @dataclass(frozen=True)
 class Document:
-    """JSON `text` that refers to `tensors`, which do not overlap, and to `blobs`."""
+    """JSON `text` that refers to `tensors`, which do not overlap, and to `blobs`.
+
+    Attributes:
+        annex: More such JSON, or nothing: what a module keeps that is not its backend's.
+        zeros: The names of the tensors that are all zeros, and are neither stored nor copied.
+    """
 
     text: bytes
     tensors: dict[str, torch.Tensor]
     blobs: list[bytes]
+    annex: bytes = b""
+    zeros: frozenset[str] = frozenset()
 
     def to(self, device: torch.device) -> Document:
         """The same, with its tensors on `device`."""
@@ -32,7 +45,12 @@ class Document:
             _reserve([t for t in self.tensors.values() if t.device != device], device)
         # A buffer made in inference mode could not be updated outside it.
         with torch.inference_mode(False):
-            tensors = {n: t.to(device, copy=t.is_inference()) for n, t in self.tensors.items()}
+            tensors = {
+                name: torch.zeros_like(tensor, device=device)
+                if name in self.zeros and tensor.device != device
+                else tensor.to(device, copy=tensor.is_inference())
+                for name, tensor in self.tensors.items()
+            }
         return dataclasses.replace(self, tensors=tensors)
 
 
@@ -46,7 +64,7 @@ def _reserve(tensors: list[torch.Tensor], device: torch.device) -> None:
         torch.empty(large, dtype=torch.uint8, device=device)
 
 
-def encode(processed: Any) -> Document:
+def encode(processed: Any, annex: Any = None) -> Document:
     """`processed`, a nest of dicts, lists, tuples, JSON's scalars, tensors and bytes.
 
     Raises:
@@ -54,14 +72,31 @@ def encode(processed: Any) -> Document:
     """
     walk = _Walk()
     value = walk.encode(processed, ())
+    more = walk.encode(annex, (_ANNEX,))
     stored, references = aliasing.pack(walk.tensors)
     for name, placeholder in walk.placeholders.items():
         placeholder.update(references[name])
-    return Document(json.dumps(value, separators=(",", ":")).encode(), stored, list(walk.blobs))
+    return Document(_dump(value), stored, list(walk.blobs), _dump(more) if annex else b"")
+
+
+def _dump(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def decode(document: Document) -> Any:
     """The inverse of `encode`. The result uses the document's tensors, without copying them."""
+    return _parse(document.text, document, "the program")
+
+
+def decode_annex(document: Document) -> Any:
+    return _parse(document.annex or b"{}", document, "the annex")
+
+
+def _parse(source: bytes, document: Document, what: str) -> Any:
+    # Every value but the first follows one of these. Those inside strings count too.
+    if (values := sum(map(source.count, (b"[", b"{", b",")))) > MAX_VALUES:
+        raise FormatError(f"{what} has {values} JSON values, over the limit of {MAX_VALUES}")
+    steps = 0
     tags: dict[str, Callable[[dict[str, Any]], Any]] = {
         "$tensor": lambda tagged: aliasing.unpack(tagged, document.tensors),
         "$blob": lambda tagged: document.blobs[natural(tagged["$blob"])],
@@ -71,13 +106,22 @@ def decode(document: Document) -> Any:
     }
 
     def revive(mapping: dict[str, Any]) -> Any:
+        nonlocal steps
         for key in mapping:
             if key in tags:
                 return tags[key](mapping)
+        if "steps" in mapping and (steps := steps + _block_size(mapping)) > MAX_STEPS:
+            raise FormatError(f"{what} has more steps than the limit of {MAX_STEPS}")
         return mapping
 
-    with reading("the program"), torch.inference_mode(False):
-        return json.loads(document.text, object_hook=revive)
+    with reading(what), torch.inference_mode(False):
+        return json.loads(source, object_hook=revive)
+
+
+def _block_size(mapping: dict[str, Any]) -> int:
+    """A block's steps and inputs. Another backend may use the same keys for something else."""
+    steps, inputs = mapping["steps"], mapping.get("inputs")
+    return len(steps) + max(inputs, 0) if isinstance(steps, list) and type(inputs) is int else 0
 
 
 def named_tensors(processed: Any) -> dict[str, torch.Tensor]:
@@ -112,9 +156,10 @@ class _Walk:
             name = self._name(path)
             self.tensors[name] = value
             return self.placeholders.setdefault(name, {})
-        where = "".join(f"[{key!r}]" for key in path)
+        root, keys = (path[1], path[2:]) if path[:1] == (_ANNEX,) else ("processed_module", path)
+        where = "".join(f"[{key!r}]" for key in keys)
         raise TypeError(
-            f"processed_module{where} is {brief(value)}; only dicts, lists, tuples, strings, "
+            f"{root}{where} is {brief(value)}; only dicts, lists, tuples, strings, "
             "numbers, None, tensors and bytes can be saved"
         )
 

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from truefold.backends.runtime.backend import Backend, MethodCompileSpec
+from truefold.backends.runtime.backend import MethodCompileSpec
 from truefold.backends.runtime.errors import BackendUnavailableError, natural, reading, text
-from truefold.backends.runtime.fusion import kernel_record, size_table
+from truefold.backends.runtime.fusion import kernel_record, rollback, size_table
 from truefold.backends.runtime.fusion import steps as fused_steps
 from truefold.backends.runtime.fusion.cuda_graphs import GraphCache
 from truefold.backends.runtime.program import linker
+from truefold.backends.runtime.program.backend import BlockBackend
 from truefold.backends.runtime.program.operators import Operation
 from truefold.backends.runtime.program.symbols import Symbols
 from truefold.compat import launcher
@@ -27,7 +28,7 @@ _REMEMBERED_SIZES = 1024
 _TAIL_STEPS = 4
 
 
-class TritonBackend(Backend):
+class TritonBackend(BlockBackend):
     """docs/tfold-format.md describes its processed module."""
 
     device_types: ClassVar[tuple[str, ...]] = ("cuda",)
@@ -46,7 +47,15 @@ class TritonBackend(Backend):
         with reading("the program"):
             kernels = [functools.cache(self.loader(kernel)) for kernel in processed["kernels"]]
             return {
-                name: Method(processed, name, kernels, self.device, self.graphs(options))
+                name: Method(
+                    processed,
+                    name,
+                    kernels,
+                    self.device,
+                    self.graphs(options),
+                    None,
+                    self.custom_operators,
+                )
                 for name, options in method_compile_spec.items()
             }
 
@@ -56,6 +65,10 @@ class TritonBackend(Backend):
     def release(self, handle: Method) -> None:
         if handle.graphs is not None:
             handle.graphs.clear()
+
+    def aten_block(self, method: dict[str, Any]) -> linker.Block:
+        block: linker.Block = method["plain"]
+        return block
 
     def graphs(self, options: Mapping[str, Any]) -> int:
         """How many CUDA graphs a method with these options keeps."""
@@ -93,6 +106,7 @@ class Method:
         device: torch.device,
         graphs: int = 0,
         unlisted: Mapping[str, Operation] | None = None,
+        custom_operators: Sequence[str] = (),
     ) -> None:
         data = processed["methods"][name]
         self._symbols = Symbols(data["symbols"])
@@ -102,12 +116,13 @@ class Method:
         weights = processed["weights"]
         for weight in data["addressed"]:
             fused_steps.check_addressable(text(weight), weights[weight], device)
-        scope = linker.Scope(weights, device, extra, len(data["slots"]))
+        scope = linker.Scope(weights, device, extra, len(data["slots"]), custom_operators)
         self._fused = linker.link(data["block"], scope)
         self._plain = linker.link(data["plain"], scope)
         self._tables: dict[tuple[int, ...], Sequence[Any] | None] = {}
         self._lock = threading.Lock()
         updated = [natural(index) for index in data["updated"]]
+        self._rollback = rollback.for_method(data, weights)
         halves = functools.cache(functools.partial(_halves, data["block"], scope))
         self.graphs = GraphCache(device, graphs, updated, self._fused, halves) if graphs else None
 
@@ -122,12 +137,17 @@ class Method:
                 table = self._tables[key] = self._size_table.at(self._symbols.values(inputs))
         if table is not None:
             try:
-                if self.graphs is None:
-                    return self._fused(table, *inputs)
-                return self.graphs.call(key, table, inputs)
-            except fused_steps.OffPlan:
-                pass  # Updates come last, so nothing has happened yet.
+                if self._rollback is None:
+                    return self._run(key, table, inputs)
+                return self._rollback.call(lambda: self._run(key, table, inputs), table, inputs)
+            except fused_steps.OffPlan:  # Nothing has changed.
+                self._tables[key] = None
         return self._plain(None, *inputs)
+
+    def _run(self, key: tuple[int, ...], table: object, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self.graphs is None:
+            return self._fused(table, *inputs)
+        return self.graphs.call(key, table, inputs)
 
 
 def _halves(block: linker.Block, scope: linker.Scope) -> tuple[linker.Linked, linker.Linked] | None:

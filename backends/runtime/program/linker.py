@@ -7,7 +7,7 @@ keywords alone. Whatever came from the file reaches it as an object, never as te
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ Block = dict[str, Any]
 Linked = Callable[..., Sequence[Any]]
 
 MAX_INPUTS = 1 << 16
+MAX_ARGUMENTS = 1 << 19
 MAX_NESTING = 32
 
 _MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
@@ -38,12 +39,14 @@ class Scope:
         device: The module's device.
         extra: Operations beyond the allowlist, which a backend provides.
         slots: The length of the table that is passed with each call.
+        custom_operators: Those that the block may call, each as `namespace::name`.
     """
 
     weights: Mapping[str, torch.Tensor]
     device: torch.device
     extra: Mapping[str, Operation]
     slots: int = 0
+    custom_operators: Collection[str] = ()
 
 
 def link(block: Block, scope: Scope, depth: int = 0) -> Linked:
@@ -74,6 +77,7 @@ class _Writer:
             raise FormatError(f"a block has {self.inputs} inputs, over the limit of {MAX_INPUTS}")
         self._scope, self._depth = scope, depth
         self._objects: dict[str, Any] = {}
+        self._argument_count = 0
         self.last_use = list(range(self.inputs))
         self._calls = [self._call(step) for step in block["steps"]]
         self.outputs = self._arguments(block["outputs"], depth)
@@ -97,7 +101,11 @@ class _Writer:
 
     def _call(self, step: dict[str, Any]) -> str:
         name = text(step["op"])
-        operation = self._scope.extra.get(name) or operators.resolve(name)
+        operation = (
+            self._scope.extra.get(name)
+            or operators.resolve_custom(name, self._scope.custom_operators)
+            or operators.resolve(name)
+        )
         arguments = self._arguments(step["args"], self._depth)
         given = step.get("kwargs", {})
         if unknown := given.keys() - set(operation.keywords):
@@ -113,6 +121,9 @@ class _Writer:
             raise ValueError(f"expected a list of arguments, got {brief(values)}")
         if depth > MAX_NESTING:
             raise FormatError(f"the program is nested deeper than the limit of {MAX_NESTING}")
+        self._argument_count += len(values)
+        if self._argument_count > MAX_ARGUMENTS:
+            raise FormatError(f"a block has more arguments than the limit of {MAX_ARGUMENTS}")
         return [self._argument(value, depth) for value in values]
 
     def _argument(self, value: Any, depth: int) -> str:

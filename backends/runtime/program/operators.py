@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from truefold.backends.runtime.errors import FormatError, brief
+from truefold.backends.runtime.errors import BackendUnavailableError, FormatError, brief
 from truefold.backends.runtime.program import allowlist
 from truefold.compat.torch_internals.calls import aten_calls
 
@@ -71,10 +71,26 @@ def resolve(name: str) -> Operation:
         case ["python", function] if function in PYTHON:
             return Operation(PYTHON[function])
         case ["aten", base, overload] if allowlist.allows(base):
-            if (found := aten_calls.find(base, overload)) is None:
+            if (found := aten_calls.find(f"aten::{base}", overload)) is None:
                 raise FormatError(f"torch {torch.__version__} has no operator {brief(name)}")
             return of(found)
     raise FormatError(f"the operator {brief(name)} is not on the allowlist")
+
+
+def resolve_custom(name: str, allowed: Collection[str]) -> Operation | None:
+    """The operation called `NAMESPACE.NAME.OVERLOAD`, if `NAMESPACE::NAME` is `allowed`.
+
+    Raises:
+        BackendUnavailableError: Nothing in this process has defined it.
+    """
+    parts = name.split(".")
+    if len(parts) != 3 or parts[0] == "aten" or (qualified := "::".join(parts[:2])) not in allowed:
+        return None
+    if (found := aten_calls.find(qualified, parts[2])) is None:
+        raise BackendUnavailableError(
+            f"the custom operator {brief(name)} is not defined; import what defines it first"
+        )
+    return of(found)
 
 
 def of(overload: aten_calls.Operator) -> Operation:

@@ -55,13 +55,25 @@ def require_runtime() -> None:
 
 
 def find(name: str, overload: str) -> Operator | None:
-    """`aten::name.overload`, if the dispatcher has it. TorchScript's own builtins do not count."""
-    qualified = f"aten::{name}" if overload == "default" else f"aten::{name}.{overload}"
+    """`namespace::name.overload`, if the dispatcher has it. TorchScript's builtins do not count."""
+    qualified = name if overload == "default" else f"{name}.{overload}"
     if not (overload.isascii() and overload.isidentifier()) or overload.startswith("__"):
         return None
     if not torch._C._dispatch_has_kernel(qualified):
         return None
-    return getattr(getattr(torch.ops.aten, name), overload)
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload)
+
+
+def written_arguments(operator: Operator) -> list[tuple[int, str]]:
+    """The position and the name of each argument that it changes in place."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def returns_view(operator: Operator) -> bool:
+    """Whether a result may share the memory of an argument."""
+    return any(result.alias_info for result in operator._schema.returns)
 
 
 def caller(operator: Operator) -> Callable[..., Any]:
