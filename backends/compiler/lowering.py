@@ -36,7 +36,7 @@ PREPROCESSES: Registry[Preprocess] = Registry(
     "truefold.preprocess",
     {
         "reference": "truefold.backends.compiler.reference:preprocess",
-        "triton": "truefold.backends.compiler.fusion.pipeline:preprocess",
+        "triton": "truefold.backends.compiler.fusion.preprocess:preprocess",
     },
     _check,
 )

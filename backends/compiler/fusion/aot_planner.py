@@ -12,7 +12,7 @@ import torch
 from truefold import compat, symshape
 from truefold.backends.compiler.errors import LoweringError
 from truefold.backends.compiler.fusion import variants
-from truefold.backends.compiler.fusion.fusion_group import Recipe
+from truefold.backends.compiler.fusion.fusion_group import Subgraph
 from truefold.backends.runtime.fusion import kernel_record
 from truefold.compat import compiler, launcher, routes
 from truefold.compat.kernel import Binary, KernelSource, capability
@@ -61,18 +61,18 @@ class Library:
         return [kernel_record.encode(source, built) for source, built in binaries.items()]
 
     def _slot(
-        self, archs: Sequence[str], recipe: Recipe, env: symshape.ShapeEnv
+        self, archs: Sequence[str], subgraph: Subgraph, env: symshape.ShapeEnv
     ) -> dict[str, Any] | str:
         def plan(env: symshape.ShapeEnv) -> Plan:
-            return make_plan(recipe.computation(env.adopt))
+            return make_plan(subgraph.computation(env.adopt))
 
         found = list(itertools.islice(variants.every_branch(env, plan), _MAX_VARIANTS + 1))
         if len(found) > _MAX_VARIANTS:
             return f"the range of its sizes needs over {_MAX_VARIANTS} variants; narrow it"
         inherited = len(env.guards)
         group = {
-            "operations": recipe.operations,
-            "shape": recipe.shape,
+            "operations": subgraph.operations,
+            "shape": subgraph.shape,
             "variants": [self._variant(fork, plan, inherited, archs) for fork, plan in found],
         }
         return {"group": group}

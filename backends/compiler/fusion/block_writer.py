@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from truefold import symshape
-from truefold.backends.compiler.fusion import buffer_reuse, matmul_passes
+from truefold.backends.compiler.fusion import attention_passes, buffer_reuse
 from truefold.backends.compiler.fusion.layouts import Layouts
 from truefold.backends.compiler.fusion.partition import Group
 from truefold.backends.compiler.graph import normalize
@@ -40,7 +40,7 @@ class FusedWriter(BlockWriter):
         launches: For each group that has kernels, the content of its slot. Groups that do the
             same have the same object. Any other group is left to ATen.
         why: For each node that is left to ATen, the reason.
-        fixed: Whether a weight is sure to stay contiguous and aligned.
+        fixed: The weights that are sure to stay contiguous and aligned.
 
     Attributes:
         addressed: The weights that are read with no `conform`.
@@ -55,7 +55,7 @@ class FusedWriter(BlockWriter):
         groups: dict[Node, Group],
         launches: dict[Group, Any],
         why: Callable[[Node], str],
-        fixed: Callable[[str], bool],
+        fixed: Collection[str],
     ) -> None:
         super().__init__(graph, context)
         self._graph, self._sizes, self._layouts = graph, sizes, layouts
@@ -99,7 +99,7 @@ class FusedWriter(BlockWriter):
         return node.target is known_number or self._layouts.is_view(node)
 
     def _aten(self, node: Node) -> None:
-        if node.target is matmul_passes.attention_mask:
+        if node.target is attention_passes.attention_mask:
             self._attention_mask(node)
             return
         self.call(node)
@@ -135,7 +135,7 @@ class FusedWriter(BlockWriter):
         if root not in self._laid_out:
             buffer = self.value(root)
             name = buffer.get("weight")
-            if name is not None and self._fixed(name):
+            if name in self._fixed:
                 self.addressed.append(name)
             else:
                 buffer = self.add("truefold.conform", buffer, *self._description(root))

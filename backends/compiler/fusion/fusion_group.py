@@ -35,7 +35,7 @@ _LIBRARY_KERNELS = {
 
 @dataclass(frozen=True)
 class _Value:
-    """A recipe's value: its inputs are numbered first, and then its calls."""
+    """A subgraph's value: its inputs are numbered first, and then its calls."""
 
     number: int
 
@@ -48,7 +48,7 @@ class _Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Subgraph:
     """What a group computes, with no trace of where. The layers of a model have equal `repr`s.
 
     Attributes:
@@ -115,7 +115,7 @@ class Recipe:
         return "_".join(name.strip("_") for name in notable[:3])
 
 
-class Recipes:
+class Subgraphs:
     """Answers the partitioner's questions about one graph."""
 
     def __init__(self, layouts: Layouts, sizes: Sizes) -> None:
@@ -149,16 +149,16 @@ class Recipes:
             return "it has too many operands for one kernel"
         if not group.outputs or any(node not in self._layouts for node in group.outputs):
             return "its results are not all plain tensors"
-        recipe = self.recipe(group)
-        if (key := repr(recipe)) not in self._refusals:
+        subgraph = self.subgraph(group)
+        if (key := repr(subgraph)) not in self._refusals:
             try:
-                recipe.computation()
+                subgraph.computation()
                 self._refusals[key] = None
             except (NotFusable, symshape.UndecidableError) as error:
                 self._refusals[key] = str(error)
         return self._refusals[key]
 
-    def recipe(self, group: Group) -> Recipe:
+    def subgraph(self, group: Group) -> Subgraph:
         layouts = self._layouts
         tensors = [node for node in group.inputs if node in layouts]
         values: dict[Node, Any] = {n: _Value(i) for i, n in enumerate((*tensors, *group.nodes))}
@@ -176,7 +176,7 @@ class Recipes:
             )
             for n in group.nodes
         ]
-        return Recipe(inputs, calls, [(values[n], layouts[n].strides) for n in group.outputs])
+        return Subgraph(inputs, calls, [(values[n], layouts[n].strides) for n in group.outputs])
 
     def _results(self, node: Node) -> list[tuple[tuple[Any, ...], torch.dtype]] | None:
         if node in self._layouts:

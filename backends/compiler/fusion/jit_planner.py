@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from truefold import symshape
-from truefold.backends.compiler.fusion.fusion_group import Recipe
+from truefold.backends.compiler.fusion.fusion_group import Subgraph
 from truefold.backends.compiler.fusion.pipeline import Planner
 from truefold.backends.runtime.backend import Backend
 from truefold.backends.runtime.fusion import kernel_record, size_table
@@ -60,13 +60,13 @@ def stand_in() -> type[Backend] | None:
 def planned_when_called(device: torch.device) -> Planner:
     """A planner that waits for real sizes, and compiles only what those need."""
 
-    def bind(recipe: Recipe, values: size_table.Values, numbers: object) -> Callable[..., None]:
+    def bind(subgraph: Subgraph, values: size_table.Values, numbers: object) -> Callable[..., None]:
         try:
-            computation = recipe.computation(lambda size: symshape.evaluate(size, values), bool)
+            computation = subgraph.computation(lambda size: symshape.evaluate(size, values), bool)
         except NotFusable:  # A size of 1 can make it another computation.
             raise OffPlan from None
         plan = plan_for(computation, device)
         load = functools.partial(routes.load, device=device)
         return BoundPlan(plan.launches, load, plan.scratch_bytes, device).run
 
-    return lambda recipe, env: {"call": functools.partial(bind, recipe)}
+    return lambda subgraph, env: {"call": functools.partial(bind, subgraph)}

@@ -69,11 +69,11 @@ def functional(program: ExportedProgram) -> ExportedProgram:
 
 
 def from_module(module: GraphModule) -> Graph:
-    """A tidy copy of a functional graph whose placeholders are all inputs."""
+    """A normalized copy of a functional graph whose placeholders are all inputs."""
     graph = Graph()
     inputs = [_input(graph, node) for node in module.graph.find_nodes(op="placeholder")]
     graph.output(_inline(module, graph, inputs))
-    normalize.tidy(graph)
+    normalize.normalize(graph)
     return graph
 
 
@@ -136,7 +136,7 @@ def _method(name: str, program: ExportedProgram, weights: dict[str, torch.Tensor
     for target, result in updates:
         graph.call_function(aten.copy_.default, (target, result)).meta["val"] = target.meta["val"]
     graph.output(outputs)
-    normalize.tidy(graph)
+    normalize.normalize(graph)
     return graph
 
 

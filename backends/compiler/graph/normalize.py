@@ -26,7 +26,7 @@ _RAW_MEMORY = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _LAYOUT_QUERIES = ("sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
 
-def tidy(graph: Graph) -> None:
+def normalize(graph: Graph) -> None:
     """Rewrites `graph` in place. A node that cannot be made safe gets a `meta["problem"]`."""
     for node in list(graph.nodes):
         if export.base_name(node.target):
