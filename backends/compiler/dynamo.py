@@ -17,6 +17,7 @@ from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.fusion.backend import Method
 from truefold.compat import routes
 from truefold.compat.torch_internals.graphs import aot_autograd, export
+from truefold.symshape import torch_bridge
 
 _log = logging.getLogger(__name__)
 
@@ -57,14 +58,17 @@ def _fuse(module: GraphModule) -> Method:
         raise LoweringError([(None, route.reason)])
     if writers := list(filter(export.writes_arguments, flat.all_nodes(module))):
         raise LoweringError((node, f"{node.target} works in place") for node in writers)
-    program = aot_autograd.like_exported(module)
-    labels = [node.name for node in module.graph.find_nodes(op="placeholder")]
-    graph, sizes = flat.from_module(module), Sizes(program, labels, guards=False)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("val") for node in placeholders]
+    sizes = Sizes(torch_bridge.from_traced(examples), examples, [n.name for n in placeholders])
+    graph = flat.from_module(module)
     context = block_writer.Context(device, {}, unlisted={})
     with aot_autograd.outside_tracing():
-        method = pipeline.method(graph, sizes, context, jit_planner.planned_when_called(device))
+        plain = block_writer.write(graph, context)
         if context.problems:
             raise LoweringError(context.problems)
+        fused = pipeline.fuse(graph, sizes, context, jit_planner.planned_when_called(device))
+        method = {**fused, "plain": plain, "updated": []}
         processed = {"weights": context.weights, "methods": {"forward": method}}
         return Method(
             processed, "forward", [], torch.empty(0, device=device).device, 0, context.unlisted

@@ -15,6 +15,7 @@ from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.format import aliasing
 from truefold.backends.runtime.program import trees
 from truefold.compat.torch_internals.graphs import export
+from truefold.symshape import torch_bridge
 
 
 def describe(program: ExportedProgram, device: torch.device) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def sizes_of(program: ExportedProgram) -> Sizes:
     positional, keywords = _arguments(program)
     labels = [path for name, tree in positional + keywords for path in trees.paths(tree, name)]
     try:
-        return Sizes(program, labels)
+        traced = torch_bridge.from_exported(program, hints=False)
+        return Sizes(traced, export.user_inputs(program), labels)
     except NotImplementedError as error:
         raise LoweringError([(None, f"a call could not be checked: {error}")]) from error
 

@@ -19,27 +19,28 @@ _TYPICAL = 64
 
 
 class Sizes:
-    """The sizes of one program, over the symbols that a call's inputs determine.
+    """The sizes of one graph, over the symbols that a call's inputs determine.
 
     Args:
-        program: An exported program, or what `compat` makes in its likeness of another graph.
+        traced: torch's symbols, with their ranges and guards.
+        inputs: The example value of each input.
         labels: A name for each input, from which unnamed symbols get theirs.
-        guards: Take what tracing assumed of the symbols, beyond their ranges.
 
     Attributes:
         env: Those symbols, with their ranges and guards, and no hints.
         inputs: The example value of each input.
     """
 
-    def __init__(self, program: Any, labels: Sequence[str], guards: bool = True) -> None:
-        self._exported = torch_bridge.from_exported(program, hints=False, guards=guards)
-        self.inputs = export.user_inputs(program)
+    def __init__(
+        self, traced: torch_bridge.TracedSizes, inputs: Sequence[Any], labels: Sequence[str]
+    ) -> None:
+        self._traced, self.inputs = traced, inputs
         self._converted: dict[object, Any] = {}
         self._names: dict[str, str] = {}
         self._sources: dict[str, Source] = {}
         places = list(_places(self.inputs))
         given = export.dimension_names([size for _, _, size in places])
-        convert, env = self._exported.convert, self._exported.env
+        convert, env = self._traced.convert, self._traced.env
         lines = [(i, dim, _line(convert(size), env)) for i, dim, size in places]
         found = [(line[0], Source(i, dim, *line[1:])) for i, dim, line in lines if line]
         # A size that is the symbol itself is the best source for it.
@@ -70,7 +71,7 @@ class Sizes:
 
     def _convert(self, value: Any) -> Any:
         try:
-            data = symshape.to_json(self._exported.convert(value))
+            data = symshape.to_json(self._traced.convert(value))
         except NotImplementedError:
             return None
         if isinstance(data, dict) and not self._rename(data["nodes"]):
@@ -85,7 +86,7 @@ class Sizes:
     def typical(self, number: Any) -> Any:
         """One of our numbers at middling sizes. That is for estimates, which need not be right."""
         values = {
-            name: min(max(_TYPICAL, low or 0), high or math.inf)
+            name: min(max(_TYPICAL, low or 0), math.inf if high is None else high)
             for name, (low, high) in self.env.ranges.items()
         }
         return symshape.evaluate(number, values)  # type: ignore[arg-type]

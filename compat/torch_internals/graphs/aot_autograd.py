@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,23 +33,6 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Marks `function` as one that takes its inputs in a list, which it is free to empty."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
-
-
-def like_exported(module: torch.fx.GraphModule) -> Any:
-    """Enough of an exported program to read the sizes of one of those graphs."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    kind = SimpleNamespace(name="USER_INPUT")
-    specs = [SimpleNamespace(kind=kind, arg=SimpleNamespace(name=n.name)) for n in placeholders]
-    values = [node.meta.get("val") for node in placeholders]
-    numbers = [n for x in values for n in (x.shape if isinstance(x, torch.Tensor) else (x,))]
-    ranges = {
-        symbol: number.node.shape_env.var_to_range[symbol]
-        for number in numbers
-        if isinstance(number, torch.SymInt)
-        for symbol in number.node.expr.free_symbols
-    }
-    signature = SimpleNamespace(input_specs=specs)
-    return SimpleNamespace(graph=module.graph, graph_signature=signature, range_constraints=ranges)
 
 
 def outside_tracing() -> Any:
