@@ -15,6 +15,7 @@ from truefold.reductions.fusion import fuse
 from truefold.reductions.inspection import Explanation, explain, precompile
 from truefold.reductions.laws import check_laws
 from truefold.reductions.losses.cross_entropy import cross_entropy, cross_entropy_
+from truefold.reductions.losses.head.functional import linear_cross_entropy, linear_log_probs
 from truefold.reductions.operations import (
     all,
     amax,
@@ -61,6 +62,8 @@ __all__ = [
     "enable",
     "explain",
     "fuse",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "log_softmax",
     "logsumexp",
     "max",

@@ -33,6 +33,11 @@ def is_exporting() -> bool:
     return bool(getattr(_compiler, "_is_exporting_flag", False))
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` stands for another in a trace, as when AOTAutograd runs a graph."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
 def escapes_likeness_test() -> bool:
     """Whether something intercepts operations that a likeness test cannot see."""
     return _dispatch_modes() or forward_ad._current_level >= 0
@@ -109,9 +114,14 @@ def is_autocast_on(device_type: str) -> bool:
     )
 
 
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The type that autocast gives to products; None where it is off."""
+    return _autocast_type(device_type) if is_autocast_on(device_type) else None
+
+
 def autocast_state() -> tuple[torch.dtype | None, ...]:
     """The type that autocast uses on the CPU and on the GPU; None where it is off."""
-    return tuple(_autocast_type(kind) if is_autocast_on(kind) else None for kind in ("cpu", "cuda"))
+    return autocast_dtype("cpu"), autocast_dtype("cuda")
 
 
 def autocast_as_now(device_type: str) -> Callable[[], torch.autocast]:

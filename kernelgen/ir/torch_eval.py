@@ -25,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "rest": torch.fmod,
     "rint": torch.round,
     "fast_div": torch.div,
+    "rounded_mul": torch.mul,
     "fast_exp": torch.exp,
     "root": torch.sqrt,
     "detach": torch.detach,

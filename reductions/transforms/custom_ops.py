@@ -13,21 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truefold import compat
 from truefold.compat.torch_internals import dispatch as internals
 from truefold.kernelgen.aten.catalog import OPERATIONS, Arguments, Operation, result_sizes
 from truefold.kernelgen.errors import NoKernel
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES
-from truefold.reductions.eager import dispatch, eligibility, gradients, user_reduction
+from truefold.reductions.eager import dispatch, gradients, user_reduction
 from truefold.reductions.losses import cross_entropy
 from truefold.reductions.losses.cross_entropy_kernels import Settings
-
-AVAILABLE = compat.features().custom_ops
+from truefold.reductions.transforms.registration import AVAILABLE as AVAILABLE
+from truefold.reductions.transforms.registration import register, wants_kernels
 
 
 def traced(operation: Operation, x: Tensor, given: Arguments) -> Any:
     """What Dynamo records for a built-in operation."""
-    if not (isinstance(x, Tensor) and _wants_kernels(x)):
+    if not (isinstance(x, Tensor) and wants_kernels(x)):
         return operation.in_torch(x, given)
     try:
         operation.resolve(x.shape, x.dtype, given)
@@ -42,16 +41,11 @@ def traced(operation: Operation, x: Tensor, given: Arguments) -> Any:
 
 
 def traced_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, how: Settings) -> Tensor:
-    if target.is_floating_point() or not _wants_kernels(x):
+    if target.is_floating_point() or not wants_kernels(x):
         raise NoKernel("the compiler takes it as torch's operations")
     settings = (how.ignore_index, how.reduction, how.smoothing, how.dtype)
     loss: Tensor = torch.ops.truefold.cross_entropy(x, target, weight, *settings)[0]
     return loss
-
-
-def _wants_kernels(x: Tensor) -> bool:
-    plain = type(x) in eligibility.PLAIN and not internals.are_transforms_active()
-    return AVAILABLE and plain and not internals.is_exporting() and eligibility.may_have_kernels(x)
 
 
 # truefold::reduce
@@ -175,42 +169,33 @@ def _like_input(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _register(
-    name: str, schema: str, real: Any, fake: Any, setup: Any = None, backward: Any = None
-) -> None:
-    operator = torch.library.custom_op(f"truefold::{name}", real, mutates_args=(), schema=schema)
-    operator.register_fake(fake)
-    if backward:
-        operator.register_autograd(backward, setup_context=setup)
-
-
 _REDUCE = "str name, int[]? dims, bool keepdim, ScalarType? dtype, Scalar? parameter"
 _LOSS = "Tensor x, Tensor target, Tensor? weight"
 _SETTINGS = "int ignore_index, str reduction, float smoothing, ScalarType dtype"
 _DEFINED = "str handle, int[] dims, bool keepdim"
 
 if AVAILABLE:
-    _register(
+    register(
         "reduce",
         f"(Tensor x, {_REDUCE}) -> Tensor[]",
         *(_reduce, _reduce_fake, _reduce_setup, _reduce_backward),
     )
-    _register(
+    register(
         "cross_entropy",
         f"({_LOSS}, {_SETTINGS}) -> Tensor[]",
         *(_loss, _loss_fake, _loss_setup, _loss_backward),
     )
-    _register(
+    register(
         "cross_entropy_backward",
         f"({_LOSS}, Tensor grad, Tensor[] saved, {_SETTINGS}) -> Tensor",
         *(_loss_gradient, _like_input),
     )
-    _register(
+    register(
         "defined",
         f"(Tensor x, {_DEFINED}) -> Tensor[]",
         *(_defined, _defined_fake, _defined_setup, _defined_backward),
     )
-    _register(
+    register(
         "defined_backward",
         f"(Tensor x, Tensor?[] grads, {_DEFINED}) -> Tensor",
         *(_defined_gradient, _like_input),
