@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truefold.compat.torch_internals.pytree import tree_map
+from truefold.compat.torch_internals.pytree import flatten, tree_map
+
+unobserved: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 
 _CPP_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -41,18 +43,32 @@ class StandIn(torch.Tensor):
     """Has no memory, but claims a device, so that autocast treats it as a tensor there."""
 
     meta: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    # Told the name of each function that takes it, such as "register_hook" or "data.__set__".
+    observe: Callable[[str], None]
 
     @staticmethod
-    def __new__(cls, meta: torch.Tensor, device: torch.device) -> StandIn:
+    def __new__(
+        cls, meta: torch.Tensor, device: torch.device, observe: Callable[[str], None]
+    ) -> StandIn:
         self = torch.Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
         )
-        self.meta = meta
+        self.meta, self.observe = meta, observe
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StandIn({self.meta})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = f"{getattr(func.__self__, '__name__', '')}.{name}"
+        first = next((each for each in flatten(args)[0] if isinstance(each, StandIn)), None)
+        if first is not None:
+            first.observe(name)
+        with unobserved():
+            return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -63,14 +79,13 @@ class Recorder(TorchDispatchMode):
     """While it is on, operations compute only their results' sizes and types.
 
     `accepts(operator)` says whether to take an operator whole; if not, and it is made of
-    others, those are recorded. `record(operator, args, kwargs, run)` returns what `run()` does.
+    others, those are recorded. `record(operator, args, kwargs, run)` returns the operator's
+    results, of which `run()` gives the meta tensors.
     """
 
-    def __init__(
-        self, device: torch.device, accepts: Callable[[Any], bool], record: Callable[..., Any]
-    ) -> None:
+    def __init__(self, accepts: Callable[[Any], bool], record: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device, self._accepts, self._record = device, accepts, record
+        self._accepts, self._record = accepts, record
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,20 +98,25 @@ class Recorder(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
 
-        def run() -> Any:
-            meta_args, meta_kwargs = tree_map(_as_meta, (args, kwargs))
-            if "device" in named_arguments(func, args, kwargs):
-                meta_kwargs["device"] = "meta"
-            results = func(*meta_args, **meta_kwargs)
-            return args[0] if is_mutating(func) else tree_map(self._as_stand_in, results)
+        with unobserved():
+            return self._record(func, args, kwargs, lambda: on_meta(func, args, kwargs))
 
-        return self._record(func, args, kwargs, run)
 
-    def _as_stand_in(self, value: Any) -> Any:
-        return StandIn(value, self._device) if isinstance(value, torch.Tensor) else value
+def on_meta(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The results of a call, as meta tensors."""
+    meta_args, meta_kwargs = tree_map(_as_meta, (tuple(args), dict(kwargs)))
+    if "device" in named_arguments(operator, args, kwargs):
+        meta_kwargs["device"] = "meta"
+    return operator(*meta_args, **meta_kwargs)
 
 
 def _as_meta(value: Any) -> Any:
     if isinstance(value, StandIn):
         return value.meta
     return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
+def custom_function_of(node: Any) -> str | None:
+    """The name of the `autograd.Function` that made a node of autograd's graph, if one did."""
+    made_by = getattr(node, "_forward_cls", None)
+    return None if made_by is None else str(made_by.__name__)

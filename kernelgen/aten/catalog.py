@@ -15,6 +15,7 @@ from truefold.kernelgen.ir import formulas
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, apply, cast, convert
 from truefold.kernelgen.ir.formulas import Row
+from truefold.kernelgen.ir.opcodes import Op
 
 Results = Sequence[Node]
 
@@ -152,7 +153,7 @@ def _logsumexp(x: torch.Tensor, given: Arguments) -> torch.Tensor:
 
 def _spread(row: Row, x: Node, correction: float, root: bool, mean: bool) -> Results:
     variance = formulas.variance(row, x, correction)
-    spread = apply("root", variance) if root else variance
+    spread = apply(Op.NORM_SQRT, variance) if root else variance
     return [spread, formulas.mean_beside_variance(row, x)] if mean else [spread]
 
 
@@ -164,7 +165,11 @@ def _directed(largest: bool) -> list[Operation]:
 
     return [
         Operation(f"a{name}", _with_dim(f"a{name}"), bound),
-        Operation(f"{name}_of_all", _with_dim(name), bound),
+        Operation(
+            f"{name}_of_all",
+            _with_dim(name),
+            lambda row, x, _: [formulas.bound(row, x, largest, nan_ties=True)],
+        ),
         Operation(
             f"arg{name}",
             _with_dim(f"arg{name}"),

@@ -8,17 +8,31 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from truefold.kernelgen.aten.lazy import Context, Lazy, Site, sites_of
+from truefold.kernelgen.aten.axes import SplitAxis, laid_over, subsets
+from truefold.kernelgen.aten.lazy import Context, History, Lazy, Site
 from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.ir.computation import Computation, Known, TensorSpec, is_one
+from truefold.kernelgen.ir.computation import Axes, Computation, Known, TensorSpec, is_one, roots_of
+from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.indexing import Assembled, Index
+from truefold.kernelgen.ir.opcodes import Op
+
+_MAX_AXES = 12
 
 
 class _Space(NamedTuple):
+    """A candidate. Its serial axis, if it has one, is the last."""
+
     sizes: tuple[int, ...]
     reduced: tuple[int, ...]
     serial: int | None = None
+
+    def split(self, axis: int, inner: int) -> _Space:
+        if axis == self.serial or len(self.sizes) >= _MAX_AXES:
+            raise NotFusable("cannot fuse a reshape: it merges dims of a computed value")
+        sizes = (*self.sizes[:axis], self.sizes[axis] // inner, inner, *self.sizes[axis + 1 :])
+        reduced = tuple(a for a in range(len(sizes)) if a - (a > axis) in self.reduced)
+        return _Space(sizes, reduced, None if self.serial is None else len(self.sizes))
 
 
 class _NeedsSerialAxis(Exception):
@@ -32,8 +46,12 @@ def assemble(
     outputs: Sequence[Lazy],
     strides: Sequence[Sequence[int]] | None = None,
     known: Known = bool,
+    exact: bool = True,
 ) -> Assembled:
     """One computation of all `outputs`, stored with `strides` or contiguously.
+
+    If it need not be `exact`, 16-bit intermediates stay in fp32. That is safe only where no value
+    meets a jump, or is compared with one that another kernel has computed.
 
     Raises:
         NotFusable: The outputs differ in shape, or their reductions in dims.
@@ -41,50 +59,61 @@ def assemble(
     specs = [TensorSpec.contiguous(out.sizes, out.dtype) for out in outputs]
     if strides is not None:
         specs = [spec._replace(strides=tuple(s)) for spec, s in zip(specs, strides, strict=True)]
-    sites, refusal = sites_of(outputs), None
+    sites, refusals = History.of([out.history for out in outputs]).sites, []
     for space in _spaces(outputs, sites, known):
         try:
-            try:
-                return _fill(title, space, inputs, outputs, specs, known)
-            except _NeedsSerialAxis as need:
-                wider = _with_serial_axis(space, need.site, sites, inputs, known)
-                return _fill(title, wider, inputs, outputs, specs, known)
+            while True:
+                computation = Computation(title, *space[:2], inputs, space.serial, known)
+                try:
+                    return _fill(Context(computation, exact), outputs, specs)
+                except _NeedsSerialAxis as need:
+                    space = _with_serial_axis(space, need.site, sites, inputs, known)
+                except SplitAxis as need:
+                    space = space.split(need.axis, need.inner)
         except NotFusable as error:
-            refusal = refusal or error
+            refusals.append(error)
         except RecursionError:
             raise NotFusable(
                 f"cannot fuse {title}: too many operations follow each other"
             ) from None
-    raise refusal or NotFusable(
-        f"cannot fuse {sites[-1].name}: its result is broadcast to another shape than its input's"
-    )
+    raise refusals[0]
 
 
 def enter(context: Context, site: Site, index: Index) -> tuple[Row, Context, Index]:
     """The row that `site` folds at `index` of its input, and the index of an element in it."""
-    space, known = context.space, context.space.known
-    inner = [*space.reduced, *([] if space.serial is None else [space.serial])]
-    kept = [at for dim, at in enumerate(index) if dim not in site.dims]
-    moving = {axis for at in kept for axis in inner if not known(at.steps[axis] == 0)}
+    space = context.space
     if not site.row_sizes:
         return Row(space, ()), context, index
-    if not moving and _same(site.row_sizes, [space.sizes[a] for a in space.reduced], known):
-        row = Row(space, space.reduced)
-    elif context.within != ("fold",) or len(site.row_sizes) != 1:
-        raise _other_dims(site)
-    elif space.serial is None:
-        raise _NeedsSerialAxis(site)
-    elif known(space.sizes[space.serial] == site.row_sizes[0]):
-        row = Row(space, (space.serial,))
-    else:
-        raise _other_dims(site)
-    axes = iter(row.axes)
-    inside = tuple(
-        at if dim not in site.dims else context.zero if is_one(size) else context.along(next(axes))
-        for dim, (at, size) in enumerate(zip(index, site.sizes, strict=True))
-    )
+    kept = (at.axes(space) for dim, at in enumerate(index) if dim not in site.dims)
+    axes = _axes_for(context, site, frozenset[int]().union(*kept))
+    along = iter(laid_over(space, [site.sizes[dim] for dim in site.dims], axes) or ())
+    inside = tuple(next(along) if dim in site.dims else at for dim, at in enumerate(index))
+    row = Row(space, axes)
     within = (*context.within, "serial") if row.serial else context.within or ("fold",)
-    return row, dataclasses.replace(context, within=within), inside
+    return row, dataclasses.replace(context, within=within, bound=context.bound.union(axes)), inside
+
+
+def _axes_for(context: Context, site: Site, moving: Axes) -> tuple[int, ...]:
+    """The axes to fold, for a result that is asked for at an index that is `moving`."""
+    space = context.space
+
+    def fits(axes: Sequence[int]) -> bool:
+        return laid_over(space, site.row_sizes, axes) is not None
+
+    if not moving & {*space.reduced, space.serial} and fits(space.reduced):
+        return space.reduced
+    if "serial" not in context.within:
+        free = [a for a in range(len(space.sizes)) if a not in moving and a != space.serial]
+        for axes in filter(fits, subsets(free)):
+            # To broadcast such a result back over whole rows would take a second pass over them.
+            if context.bound.isdisjoint(axes) or moving.union(axes).isdisjoint(space.reduced):
+                return axes
+    if context.within == ("fold",) and len(site.row_sizes) == 1:
+        if space.serial is None:
+            raise _NeedsSerialAxis(site)
+        if fits([space.serial]):
+            return (space.serial,)
+    raise _other_dims(site)
 
 
 def _spaces(outputs: Sequence[Lazy], sites: Sequence[Site], known: Known) -> Iterator[_Space]:
@@ -98,8 +127,13 @@ def _spaces(outputs: Sequence[Lazy], sites: Sequence[Site], known: Known) -> Ite
             yield _Space((*sizes, *row), tuple(range(len(sizes), len(sizes) + len(row))))
         elif known(math.prod(sizes) == points):
             for axes in reversed(list(itertools.combinations(range(len(sizes)), len(row)))):
-                if _same([sizes[axis] for axis in axes], row, known):
+                if all(known(sizes[axis] == n) for axis, n in zip(axes, row, strict=True)):
                     yield _Space(sizes, axes)
+    for site in sites:
+        dims = [dim for dim, size in enumerate(site.sizes) if not is_one(size)]
+        yield _Space(
+            _real_sizes(site.sizes), tuple(a for a, d in enumerate(dims) if d in site.dims)
+        )
 
 
 def _with_serial_axis(
@@ -114,39 +148,46 @@ def _with_serial_axis(
     return _Space(sizes, space.reduced, len(space.sizes))
 
 
-def _fill(
-    title: str,
-    space: _Space,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[Lazy],
-    specs: Sequence[TensorSpec],
-    known: Known,
-) -> Assembled:
-    computation = Computation(title, space.sizes, space.reduced, inputs, space.serial, known)
-    context = Context(computation)
-    every = [axis for axis in range(len(space.sizes)) if axis != space.serial]
-    kept = [axis for axis in every if axis not in space.reduced]
+def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]) -> Assembled:
+    space, indices = context.space, []
     for output, spec in zip(outputs, specs, strict=True):
-        real = _real_sizes(output.sizes)
-        fitting = [a for a in (every, kept) if _same(real, [space.sizes[n] for n in a], known)]
-        if not fitting:
+        found, refusals = [], []
+        for index in _placements(space, output):
+            bound = frozenset[int]().union(*(at.axes(space) for at in index))
+            try:
+                found.append(
+                    (index, dataclasses.replace(context, bound=bound).element(output, index))
+                )
+            except NotFusable as error:
+                refusals.append(error)
+        if not found:
             shapes = " and ".join(str(list(each.sizes)) for each in outputs)
-            raise NotFusable(f"cannot fuse outputs of shapes {shapes}: they are not of one row")
-        axes = iter(fitting[0])
-        index = tuple(
-            context.zero if is_one(n) else context.along(next(axes)) for n in output.sizes
-        )
-        value = context.element(output, index)
-        computation.store(value, spec, context.offset(index, spec.strides).steps)
-    return Assembled(computation, context.walks)
+            unlike = NotFusable(f"cannot fuse outputs of shapes {shapes}: they are not of one row")
+            raise next(iter(refusals), unlike)
+        # Where sizes coincide, a wrong guess would read everything again, transposed.
+        index, value = min(found, key=lambda pair: _cost(space, pair[1])) if found[1:] else found[0]
+        space.store(value, spec, context.offset(index, spec.strides).steps)
+        indices.append(index)
+    return Assembled(space, indices, context.gradients)
+
+
+def _placements(space: Computation, output: Lazy) -> list[Index]:
+    """The ways to store `output`: for each point, for each row, or as a fold's result elsewhere."""
+    every = tuple(axis for axis in range(len(space.sizes)) if axis != space.serial)
+    if (index := laid_over(space, output.sizes, every, may_split=True)) is not None:
+        return [index]
+    others = subsets(every) if output.history.sites else ()
+    found = (laid_over(space, output.sizes, axes) for axes in dict.fromkeys([space.kept, *others]))
+    return [index for index in found if index is not None]
+
+
+def _cost(space: Computation, value: Node) -> int:
+    """How many loads and folds there are, with `value` beside what is stored so far."""
+    return sum(each.op in (Op.LOAD, Op.FOLD) for each in walk([*roots_of(space.stores), value]))
 
 
 def _real_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in sizes if not is_one(size))
-
-
-def _same(a: Sequence[int], b: Sequence[int], known: Known) -> bool:
-    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b, strict=True))
 
 
 def _other_dims(site: Site) -> NotFusable:

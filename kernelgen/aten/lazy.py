@@ -6,17 +6,23 @@ every view and broadcast folded into the strides of the loads.
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.ir.computation import Computation, Known, TensorSpec, is_one
-from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, Number, const, convert, settled
-from truefold.kernelgen.ir.indexing import Coordinate, Index
+from truefold.kernelgen.ir.computation import Axes, Computation, TensorSpec, is_one
+from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, Number, apply, const, convert
+from truefold.kernelgen.ir.indexing import Coordinate, Index, flattened
+from truefold.kernelgen.ir.opcodes import Op
+
+# At how many indices a kernel may compute one tensor for each element of its result. Slices and
+# concatenations multiply that number, so with no limit the source would grow exponentially.
+MAX_PATHS = 16
+
+_DIRECT = frozenset[Hashable]([()])
 
 
 @dataclass(frozen=True)
@@ -25,17 +31,19 @@ class Context:
 
     Attributes:
         computation: None inside a user's combine, where numbers must be written out.
-        exact: Round each step to its type, as eager torch does. That costs time and accuracy,
-            so it is done only under what a last bit can flip: comparisons, indices, casts.
+        exact: Round each tensor to its type, as eager torch does. If not, 16-bit floats stay in
+            fp32. It holds for a whole kernel, so a tensor has one value for all its readers.
         within: The kinds of fold that enclose this element.
-        walks: For each load made, its buffer and the index at which it was read.
+        bound: The axes of the output, and of those folds.
+        gradients: For each load made, where its gradient goes.
     """
 
     computation: Computation | None
     exact: bool = False
     within: tuple[str, ...] = ()
-    walks: dict[Node, tuple[int, Index] | None] = field(default_factory=dict)
-    _seen: dict[object, Node] = field(default_factory=dict)
+    bound: Axes = frozenset()
+    gradients: dict[Node, Coordinate | None] = field(default_factory=dict)
+    _seen: dict[Hashable, Node] = field(default_factory=dict)
 
     @property
     def space(self) -> Computation:
@@ -47,19 +55,13 @@ class Context:
     def zero(self) -> Coordinate:
         return Coordinate((0,) * (len(self.computation.sizes) if self.computation else 0))
 
-    def along(self, axis: int) -> Coordinate:
-        return Coordinate(tuple(int(each == axis) for each in range(len(self.space.sizes))))
-
-    def exactly(self, exact: bool = True) -> Context:
-        return dataclasses.replace(self, exact=exact)
-
     def number(self, value: Number, dtype: torch.dtype) -> Node:
         if self.computation is None:
             return const(value, COMPUTE_TYPES[dtype])
         return self.computation.number(value, dtype)
 
     def offset(self, index: Index, strides: Sequence[int]) -> Coordinate:
-        return sum((c.scaled(s) for c, s in zip(index, strides, strict=True)), self.zero)
+        return flattened(index, strides, len(self.zero.steps))
 
     def element(self, tensor: Lazy, index: Index) -> Node:
         """The element of `tensor`, which is broadcast to `index`."""
@@ -67,17 +69,15 @@ class Context:
         own = tuple(
             self.zero if is_one(n) else c for n, c in zip(tensor.sizes, trailing, strict=True)
         )
-        key = (tensor, repr(own), self.exact, "serial" in self.within)
+        key = (tensor, *(each.key() for each in own), "serial" in self.within)
         if key not in self._seen:
             value = tensor.element(self, own)
             wraps = not tensor.dtype.is_floating_point
-            self._seen[key] = (
-                convert(settled(value), tensor.dtype) if self.exact or wraps else value
-            )
+            self._seen[key] = convert(value, tensor.dtype) if self.exact or wraps else value
         return self._seen[key]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """A reduction in the function: its name, its input's sizes, and the dims that it folds."""
 
@@ -90,64 +90,100 @@ class Site:
         return [self.sizes[dim] for dim in self.dims if not is_one(self.sizes[dim])]
 
 
+@dataclass(frozen=True)
+class History:
+    """What went into a lazy tensor.
+
+    Attributes:
+        sites: The reductions, in the order in which they were made.
+        paths: The distinct chains of slices, transposes and gathers that lead to computed tensors.
+        discontinuous: Some operation can turn the last bit of a computed float into a jump.
+    """
+
+    sites: tuple[Site, ...] = ()
+    paths: frozenset[Hashable] = frozenset()
+    discontinuous: bool = False
+
+    @staticmethod
+    def of(
+        operands: Sequence[History], site: Site | None = None, discontinuous: bool = False
+    ) -> History:
+        """That of a tensor which is computed from `operands`."""
+        sites = [*(s for each in operands for s in each.sites), *([site] if site else [])]
+        return History(
+            tuple(dict.fromkeys(sites)),
+            _DIRECT.union(*(each.paths for each in operands)),
+            discontinuous or any(each.discontinuous for each in operands),
+        )
+
+    def moved(self) -> History:
+        """That of the same tensor, read at another index."""
+        move = object()
+        return History(self.sites, frozenset((move, p) for p in self.paths), self.discontinuous)
+
+
 @dataclass(frozen=True, eq=False)
 class Lazy:
-    """`sites` are the reductions under it, in the order in which they were made."""
-
     sizes: tuple[int, ...]
     dtype: torch.dtype
     element: Callable[[Context, Index], Node]
-    sites: tuple[Site, ...] = ()
+    history: History = History()
+
+    @property
+    def is_computed_float(self) -> bool:
+        """Whether its value depends on how steps are rounded."""
+        return self.dtype.is_floating_point and bool(self.history.paths)
+
+    @property
+    def must_be_stored(self) -> bool:
+        """Whether it costs too much to be computed anew wherever it is read."""
+        return len(self.history.paths) > MAX_PATHS
 
 
-def sites_of(tensors: Sequence[Lazy]) -> tuple[Site, ...]:
-    return tuple({id(site): site for tensor in tensors for site in tensor.sites}.values())
+class Walk(NamedTuple):
+    """How a view lies in a buffer."""
+
+    strides: tuple[int, ...]
+    offset: int = 0
 
 
-def source(buffer: int, spec: TensorSpec, offset: int | None = None) -> Lazy:
-    """Input number `buffer`, or with an `offset`, a view into it with the strides of `spec`."""
+def source(buffer: int, spec: TensorSpec, offset: int = 0, gradient: Walk | None = None) -> Lazy:
+    """A view into input number `buffer`. `gradient` is the same view into that input's gradient."""
 
     def element(context: Context, index: Index) -> Node:
-        at = context.offset(index, spec.strides)
-        start = at.offset if offset is None else at.offset + offset
-        value = context.space.load(buffer, at.steps, start, only_if=at.valid)
-        walk = (buffer, index) if offset is None else None
+        space, at = context.space, context.offset(index, spec.strides)
+        computed = {"only_if": at.valid, "plus": at.computed(space)}
+        value = space.load(buffer, at.steps, at.offset + offset, **computed)
+        place = gradient and context.offset(index, gradient.strides).scaled(1, gradient.offset)
         # Two indices can give one load, through an expanded input. Neither then owns it.
-        same = repr(context.walks.setdefault(value, walk)) == repr(walk)
-        context.walks[value] = walk if same else None
+        earlier = context.gradients.setdefault(value, place)
+        if place is None or (earlier and earlier.key() != place.key()):
+            context.gradients[value] = None
         return value
 
     return Lazy(spec.sizes, spec.dtype, element)
 
 
-def reindexed(tensor: Lazy, sizes: Sequence[int], move: Callable[[Context, Index], Index]) -> Lazy:
-    """A view: `move` takes an index of the view to one of `tensor`."""
+def reindexed(
+    tensor: Lazy, sizes: Sequence[int], move: Callable[[Context, Index], Index], moves: bool = True
+) -> Lazy:
+    """A view: `move` takes an index of the view to one of `tensor`.
+
+    One that `moves` no element, as a broadcast does not, adds no work to what reads both.
+    """
     return Lazy(
         tuple(sizes),
         tensor.dtype,
         lambda context, index: context.element(tensor, move(context, index)),
-        tensor.sites,
+        tensor.history.moved() if moves else tensor.history,
     )
 
 
-def reshaped(tensor: Lazy, sizes: Sequence[int], known: Known, name: str) -> Lazy:
-    """A view that splits dims, or adds and drops dims of size 1."""
-    remaining = [dim for dim, size in enumerate(sizes) if not is_one(size)]
-    parts: list[list[int]] = []
-    for size in tensor.sizes:
-        parts.append([])
-        while not known(math.prod(sizes[dim] for dim in parts[-1]) == size):
-            if not remaining:
-                raise NotFusable(f"cannot fuse {name}: it merges dims of a computed value")
-            parts[-1].append(remaining.pop(0))
+def marked(tensor: Lazy, op: Op, *others: Lazy) -> Lazy:
+    """`tensor`, behind an operation that tells autograd how to treat it."""
 
-    def move(context: Context, index: Index) -> Index:
-        return tuple(
-            context.offset(
-                tuple(index[dim] for dim in part),
-                [math.prod(sizes[dim] for dim in part[at + 1 :]) for at in range(len(part))],
-            )
-            for part in parts
-        )
+    def element(context: Context, index: Index) -> Node:
+        return apply(op, *(context.element(each, index) for each in (tensor, *others)))
 
-    return reindexed(tensor, sizes, move)
+    history = History.of([each.history for each in (tensor, *others)]) if others else tensor.history
+    return Lazy(tensor.sizes, tensor.dtype, element, history)

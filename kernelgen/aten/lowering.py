@@ -5,26 +5,35 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from truefold.compat.torch_internals.pytree import flatten
 from truefold.compat.torch_internals.tracing import named_arguments, operator_name
-from truefold.kernelgen.aten import pointwise_rules, reduction_rules, view_rules
+from truefold.kernelgen.aten import (
+    eager_errors,
+    index_rules,
+    pointwise_rules,
+    reduction_rules,
+    view_rules,
+)
 from truefold.kernelgen.aten.lazy import Lazy
 from truefold.kernelgen.aten.rules import AtenCall, Result, Rules
+from truefold.kernelgen.errors import TorchRejects
 from truefold.kernelgen.ir.computation import Known
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES
 
 Kind = Literal["pointwise", "reduction", "view"]
 
-_RULES: dict[Kind, Rules] = {
-    "reduction": reduction_rules.RULES,
-    "view": view_rules.RULES,
-    "pointwise": pointwise_rules.RULES,
-}
+_RULES: tuple[tuple[Kind, Rules], ...] = (
+    ("reduction", reduction_rules.RULES),
+    ("view", view_rules.RULES),
+    ("pointwise", pointwise_rules.RULES),
+    ("pointwise", index_rules.RULES),
+)
+_NEVER_REJECTED = ("arange", "to", "_to_copy", "truefold::uniform")
+RULES = {name: (kind, rule) for kind, rules in _RULES for name, rule in rules.items()}
 
 
 def kind_of(name: str) -> Kind | None:
     """What the ATen operator of this name is; None if it cannot be fused."""
-    return next((kind for kind, rules in _RULES.items() if name in rules), None)
+    return RULES[name][0] if name in RULES else None
 
 
 def lower(
@@ -39,14 +48,19 @@ def lower(
 
     Raises:
         NotFusable: There is no rule for it, or for these arguments.
+        TorchRejects: Eager torch would raise on it.
     """
     call = AtenCall(
         name or operator_name(operator), named_arguments(operator, args, kwargs), results, known
     )
-    if (kind := kind_of(call.name)) is None:
+    if call.name not in RULES:
         raise call.refusal("it is not pointwise work, a reduction or a view that kernels can do")
-    operands = [each.dtype for each in flatten(call.args)[0] if isinstance(each, Lazy)]
-    for dtype in [*operands, *(dtype for _, dtype in results)]:
+    for dtype in [*(each.dtype for each in call.tensors), *(dtype for _, dtype in results)]:
         if dtype not in COMPUTE_TYPES:
             raise call.refusal(f"there is no kernel for {dtype}")
-    return _RULES[kind][call.name](call)
+    if any(each.must_be_stored for each in call.tensors):
+        raise call.refusal("its operand would be computed too many times over")
+    checked = call.name in pointwise_rules.RULES and call.name not in _NEVER_REJECTED
+    if checked and (error := eager_errors.error_of(operator, call.args)):
+        raise TorchRejects(f"torch rejects {call.name}: {error}")
+    return RULES[call.name][1](call)

@@ -1,118 +1,211 @@
-"""The rules for pointwise operators, factories and `cat`."""
+"""The rules for pointwise operators and factories. The table of operations has their meanings."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from truefold.kernelgen.aten import pointwise_math
 from truefold.kernelgen.aten.lazy import Context, Lazy
 from truefold.kernelgen.aten.rules import AtenCall, Rules
-from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, apply, cast, const, convert, where
-from truefold.kernelgen.ir.indexing import Coordinate, Index
+from truefold.kernelgen.ir import random
+from truefold.kernelgen.ir.computation import contiguous_strides
+from truefold.kernelgen.ir.expansions import PLAIN_EXPONENTS
+from truefold.kernelgen.ir.expression import (
+    COMPUTE_TYPES,
+    Node,
+    apply,
+    cast,
+    const,
+    convert,
+    settled,
+    where,
+)
+from truefold.kernelgen.ir.indexing import Index
+from truefold.kernelgen.ir.op_info import APPROXIMATE
+from truefold.kernelgen.ir.opcodes import Op
+from truefold.kernelgen.ir.ops import TABLE
 
 RULES = Rules()
 
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
 
 def operand(context: Context, index: Index, value: Any, dtype: torch.dtype) -> Node:
-    """A tensor's element, or a number, in the type in which `dtype` is computed."""
-    if isinstance(value, Lazy):
-        return cast(context.element(value, index), dtype)
-    return context.number(value, dtype)
+    """A tensor's element, or a number, converted to `dtype` as torch converts it."""
+    if not isinstance(value, Lazy):
+        return convert(context.number(value, dtype), dtype)
+    found = context.element(value, index)
+    holds = torch.promote_types(value.dtype, dtype) is dtype
+    exactly = holds and value.dtype.is_floating_point == dtype.is_floating_point
+    return cast(found, dtype) if exactly else convert(found, dtype)
 
 
-def _filler(context: Context, index: Index, value: Any, dtype: torch.dtype) -> Node:
-    """An operand that is chosen as it stands. A zero is written out, so that loads can pad."""
-    if isinstance(value, (int, float)) and repr(value) in ("0", "0.0"):
+def choice(context: Context, index: Index, value: Any, dtype: torch.dtype) -> Node:
+    """An operand that is taken as it stands. A zero is written out, so that loads can pad."""
+    if isinstance(value, (int, float)) and str(value) in ("0", "0.0"):
         return const(0, COMPUTE_TYPES[dtype])
     return operand(context, index, value, dtype)
 
 
-def _promoted(operands: Sequence[Any]) -> torch.dtype:
-    def example(value: Any) -> Any:
-        if isinstance(value, Lazy):
-            return torch.empty((0,) * bool(value.sizes), dtype=value.dtype, device="cpu")
-        return value if isinstance(value, (bool, float)) else 0
+def elementwise(call: AtenCall, op: Op, *operands: Any, detail: Hashable = None) -> list[Lazy]:
+    """`op` of tensors and numbers, which its row of the table brings to one type."""
+    row, typing = TABLE[op], TABLE[op].typing
+    dtype = torch.bool if typing.operands == "bool" else _common_type(call, op, operands)
+    if typing.takes == ("integers" if dtype.is_floating_point else "floats"):
+        raise call.refusal(f"there is no kernel for {dtype}")
+    if row.fast_approx and call.dtype in _SIXTEEN_BITS:
+        detail = APPROXIMATE
+    # Arithmetic and order mean nothing on one bit.
+    as_int = dtype is torch.bool and typing.takes == "any" and typing.operands != "bool"
 
-    examples = [example(each) for each in operands]
-    return torch.result_type(examples[0], examples[-1])
-
-
-@RULES.of(*pointwise_math.TABLE)
-def _pointwise(call: AtenCall) -> list[Lazy]:
-    entry, args = pointwise_math.TABLE[call.name], dict(call.args)
-    if "decimals" in args:
-        raise call.refusal("it rounds to decimals")
-    if call.name == "nan_to_num" and call.dtype.is_floating_point:
-        info = torch.finfo(call.dtype)
-        limits = {"posinf": info.max, "neginf": info.min}
-        args.update({name: limit for name, limit in limits.items() if args[name] is None})
-    elif call.name == "nan_to_num":
-        return [call.first]
-    dtype = {"result": call.dtype, "bool": torch.bool}.get(entry.operands)
-    dtype = dtype or _promoted(list(args.values()))
-    if dtype is torch.bool and entry.operands != "bool" and call.name != "bitwise_not":
-        dtype = torch.int32  # Arithmetic and order mean nothing on one bit.
-    jumps = entry.jumps or args.get("rounding_mode") is not None
+    def argument(context: Context, index: Index, value: Any) -> Node:
+        if isinstance(value, Lazy) or typing.scalars == "converted" or not dtype.is_floating_point:
+            found = operand(context, index, value, dtype)
+        else:
+            found = context.number(value, dtype)
+        if found.op is Op.CONST and found.is_float:
+            return context.number(found.value, dtype)  # -0.0 + 0 must not be simplified.
+        # No product contracts with a later operation's addition, since eager's cannot.
+        return cast(found, torch.int32) if as_int else found if op is Op.MUL else settled(found)
 
     def element(context: Context, index: Index) -> Node:
-        narrow = call.dtype in (torch.float16, torch.bfloat16) and not context.exact and not jumps
-        inner = context.exactly() if jumps else context
+        args = [argument(context, index, each) for each in operands]
+        return cast(apply(op, *args, detail=detail), call.dtype)
 
-        def argument(name: str, value: Any) -> Any:
-            if value is None or name in entry.settings:
-                return value
-            if name == "alpha" and isinstance(value, int) and value == 1:
-                return const(1, COMPUTE_TYPES[dtype])
-            read = _filler if entry.conditions else operand
-            found = read(inner, index, value, torch.bool if name in entry.conditions else dtype)
-            return (
-                convert(found, dtype) if entry.operands == "promoted" and found.is_float else found
-            )
-
-        build = entry.hasty if narrow and entry.hasty else entry.build
-        return cast(build(*itertools.starmap(argument, args.items())), call.dtype)
-
-    return call.made_by(element)
+    return call.made_by(element, typing.discontinuous)
 
 
-@RULES.of("pow")
+def _common_type(call: AtenCall, op: Op, operands: Sequence[Any]) -> torch.dtype:
+    if TABLE[op].typing.operands == "promoted":
+        return torch.result_type(_example(operands[0]), _example(operands[-1]))
+    # In place, the result may be narrower than what is computed.
+    tensors = [each for each in operands if isinstance(each, Lazy)]
+    deciding = [each for each in tensors if each.sizes] or tensors
+    return functools.reduce(torch.promote_types, (each.dtype for each in deciding), call.dtype)
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, Lazy):
+        return torch.empty((0,) * bool(value.sizes), dtype=value.dtype, device="cpu")
+    return value if isinstance(value, (bool, float)) else 0
+
+
+def _just(op: Op, call: AtenCall) -> list[Lazy]:
+    if "decimals" in call.args:
+        raise call.refusal("it rounds to decimals")
+    return elementwise(call, op, *call.args.values())
+
+
+RULES.update({name: functools.partial(_just, op) for op, row in TABLE.items() for name in row.aten})
+
+
+@RULES.of("add", "sub", "rsub")
+def _add(call: AtenCall) -> list[Lazy]:
+    a, b, alpha = call.args.values()
+    a, b = (b, a) if call.name == "rsub" else (a, b)
+    if isinstance(alpha, int) and alpha == 1:
+        return elementwise(call, Op.ADD if call.name == "add" else Op.SUB, a, b)
+    return elementwise(call, Op.ADD_SCALED, a, b, alpha if call.name == "add" else -alpha)
+
+
+@RULES.of("div", "floor_divide")
+def _divide(call: AtenCall) -> list[Lazy]:
+    a, b, mode = call.first, call.args["other"], call.args.get("rounding_mode")
+    if call.name == "div" and mode is None:
+        return elementwise(call, Op.DIV, a, b)
+    op = {"trunc": Op.TRUNC_DIV, "floor": Op.FLOOR_DIV, None: Op.FLOOR_DIVIDE}[mode]
+    dtype = _common_type(call, op, (a, b))
+    return elementwise(
+        call, op, a, b, detail=dtype if isinstance(b, Lazy) else COMPUTE_TYPES[dtype]
+    )
+
+
+@RULES.of("pow", "square")
 def _power(call: AtenCall) -> list[Lazy]:
-    base, exponent = call.args.values()
+    base, exponent = call.first, call.args.get("exponent", 2)
     plain = isinstance(exponent, (int, float))
     if not call.dtype.is_floating_point and not (plain and 0 <= exponent <= 64):
         raise call.refusal("the power of an integer must be a number from 0 to 64")
+    if plain and exponent == 2:
+        return elementwise(call, Op.MUL, base, base)
+    if plain and (exponent in PLAIN_EXPONENTS or not call.dtype.is_floating_point):
+        return elementwise(call, Op.POW_CONST, base, detail=float(exponent))
+    return elementwise(call, Op.POW, base, exponent)
+
+
+@RULES.of("clamp")
+def _clamp(call: AtenCall) -> list[Lazy]:
+    x, low, high = call.args.values()
+    if low is None or high is None:
+        return elementwise(
+            call, *((Op.CLAMP_MAX, x, high) if low is None else (Op.CLAMP_MIN, x, low))
+        )
+    return elementwise(call, Op.CLAMP, x, low, high)
+
+
+@RULES.of("nan_to_num")
+def _nan_to_num(call: AtenCall) -> list[Lazy]:
+    if not call.dtype.is_floating_point:
+        return _copy(call)
+    x, *given = call.args.values()
+    defaults = (0.0, torch.finfo(call.dtype).max, torch.finfo(call.dtype).min)
+    numbers = [default if n is None else n for n, default in zip(given, defaults, strict=True)]
+    return elementwise(call, Op.NAN_TO_NUM, x, *numbers)
+
+
+@RULES.of("gelu")
+def _gelu(call: AtenCall) -> list[Lazy]:
+    return elementwise(
+        call, Op.GELU if call.args["approximate"] == "none" else Op.GELU_TANH, call.first
+    )
+
+
+@RULES.of("log_sigmoid_forward")
+def _log_sigmoid(call: AtenCall) -> list[Lazy]:
+    def buffer(context: Context, index: Index) -> Node:
+        """What torch's backward pass reads on the CPU."""
+        return apply(Op.EXP, -apply(Op.ABS, context.element(call.first, index)))
+
+    (result,), (sizes, dtype) = elementwise(call, Op.LOG_SIGMOID, call.first), call.results[1]
+    return [result, Lazy(tuple(sizes), dtype, buffer, result.history)]
+
+
+@RULES.of("where", "masked_fill")
+def _where(call: AtenCall) -> list[Lazy]:
+    first, second, third = call.args.values()
+    test, a, b = (first, second, third) if call.name == "where" else (second, third, first)
+    wide = torch.int32 if call.dtype is torch.bool else call.dtype
 
     def element(context: Context, index: Index) -> Node:
-        x = operand(context, index, base, call.dtype)
-
-        def general() -> Node:
-            return apply("pow", x, operand(context, index, exponent, call.dtype))
-
-        return pointwise_math.power(x, exponent, general) if plain else general()
+        either = (settled(cast(choice(context, index, each, call.dtype), wide)) for each in (a, b))
+        return cast(where(operand(context, index, test, torch.bool), *either), call.dtype)
 
     return call.made_by(element)
 
 
-@RULES.of("_to_copy", "to", "type_as")
-def _convert(call: AtenCall) -> list[Lazy]:
+@RULES.of("_to_copy", "to", "type_as", "clone", "copy")
+def _copy(call: AtenCall) -> list[Lazy]:
+    x = call.args.get("src", call.first)
+
     def element(context: Context, index: Index) -> Node:
-        inner = context if call.dtype.is_floating_point else context.exactly()
-        value = inner.element(call.first, index)
-        return value if call.dtype is call.first.dtype else convert(value, call.dtype)
+        return operand(context, index, x, call.dtype)
 
-    return call.made_by(element)
+    return call.made_by(element, discontinuous=not call.dtype.is_floating_point)
 
 
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0}
+_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
 
 
 @RULES.of(
-    *("full", "full_like", "new_full", "scalar_tensor", "fill"),
-    *(form.format(name) for name in _FILLS for form in ("{}", "{}_like", "new_{}")),
+    *("full", "full_like", "new_full", "scalar_tensor", "fill", "zero"),
+    *(
+        form.format(name)
+        for name in ("zeros", "ones", "empty")
+        for form in ("{}", "{}_like", "new_{}")
+    ),
 )
 def _fill(call: AtenCall) -> list[Lazy]:
     fixed = _FILLS.get(call.name.removeprefix("new_").removesuffix("_like"))
@@ -121,18 +214,21 @@ def _fill(call: AtenCall) -> list[Lazy]:
     def element(context: Context, index: Index) -> Node:
         if fixed is not None:
             return const(fixed, COMPUTE_TYPES[call.dtype])
-        return convert(_filler(context, index, value, call.dtype), call.dtype)
+        return choice(context, index, value, call.dtype)
 
-    return [Lazy(call.sizes, call.dtype, element, value.sites if isinstance(value, Lazy) else ())]
+    if isinstance(value, Lazy):
+        return [Lazy(call.sizes, call.dtype, element, value.history)]
+    return [Lazy(call.sizes, call.dtype, element)]
 
 
 @RULES.of("arange")
 def _arange(call: AtenCall) -> list[Lazy]:
     start, step = call.args.get("start", 0), call.args.get("step", 1)
-    exact = torch.float64 if any(isinstance(each, float) for each in (start, step)) else torch.int64
+    floats = call.dtype.is_floating_point and any(isinstance(n, float) for n in (start, step))
+    exact = torch.float64 if floats else torch.int64
 
     def element(context: Context, index: Index) -> Node:
-        count = cast(context.space.iota(index[0].steps, index[0].offset), exact)
+        count = cast(index[0].position(context.space), exact)
         return convert(
             count * context.number(step, exact) + context.number(start, exact), call.dtype
         )
@@ -140,26 +236,10 @@ def _arange(call: AtenCall) -> list[Lazy]:
     return call.made_by(element)
 
 
-@RULES.of("cat")
-def _cat(call: AtenCall) -> list[Lazy]:
-    pieces = [each for each in call.first if not any(call.known(n == 0) for n in each.sizes)]
-    dim = call.args["dim"] % len(call.sizes)
-    starts = list(itertools.accumulate((piece.sizes[dim] for piece in pieces), initial=0))
-
+@RULES.of("truefold::uniform")
+def _uniform(call: AtenCall) -> list[Lazy]:
     def element(context: Context, index: Index) -> Node:
-        at = index[dim]
-        position = context.space.iota(at.steps, at.offset)
-        # A bound that is written out lets the compiler see that vectors do not straddle it.
-        bounds = [n if isinstance(n, int) else context.number(n, position.dtype) for n in starts]
-        result = None
-        for piece, start, low, high in zip(pieces, starts, bounds, bounds[1:], strict=False):
-            inside = ~(position < low) & (position < high)
-            own = Coordinate(at.steps, at.offset - start, inside) + Coordinate(
-                context.zero.steps, 0, at.valid
-            )
-            value = operand(context, (*index[:dim], own, *index[dim + 1 :]), piece, call.dtype)
-            result = value if result is None else where(inside, value, result)
-        assert result is not None
-        return result
+        position = context.offset(index, contiguous_strides(call.sizes)).position(context.space)
+        return random.uniform_at(context.element(call.first, ()), position)
 
     return call.made_by(element)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from truefold.compat.torch_internals.pytree import flatten
-from truefold.kernelgen.aten.lazy import Context, Lazy, sites_of
+from truefold.kernelgen.aten.lazy import Context, History, Lazy
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import Known
 from truefold.kernelgen.ir.expression import Node
@@ -40,9 +40,17 @@ class AtenCall:
     def dtype(self) -> torch.dtype:
         return self.results[0][1]
 
-    def made_by(self, element: Callable[[Context, Index], Node]) -> list[Lazy]:
-        operands = [each for each in flatten(self.args)[0] if isinstance(each, Lazy)]
-        return [Lazy(self.sizes, self.dtype, element, sites_of(operands))]
+    @property
+    def tensors(self) -> list[Lazy]:
+        return [each for each in flatten(self.args)[0] if isinstance(each, Lazy)]
+
+    def made_by(
+        self, element: Callable[[Context, Index], Node], discontinuous: bool = False
+    ) -> list[Lazy]:
+        """The result, whose element needs each operand at the same index."""
+        jumps = discontinuous and any(each.is_computed_float for each in self.tensors)
+        history = History.of([each.history for each in self.tensors], discontinuous=jumps)
+        return [Lazy(self.sizes, self.dtype, element, history)]
 
     def refusal(self, why: str) -> NotFusable:
         return NotFusable(f"cannot fuse {self.name}: {why}")

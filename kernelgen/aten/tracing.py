@@ -1,113 +1,245 @@
-"""Turns a user's torch function into lazy tensors, by running it once on stand-ins."""
+"""Turns a user's torch function into lazy tensors, by running it once on stand-ins.
+
+Autograd runs too, as it would on the real tensors. So an operand carries a gradient here exactly
+when it would in eager torch, however the function came to detach it.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from truefold.compat.torch_internals import tracing
-from truefold.compat.torch_internals.pytree import flatten, tree_map
-from truefold.compat.torch_internals.tracing import StandIn, operator_name
-from truefold.kernelgen.aten import lowering
-from truefold.kernelgen.aten.lazy import Lazy, source
-from truefold.kernelgen.errors import NotFusable
+from truefold.compat.torch_internals.pytree import flatten, tree_map, unflatten
+from truefold.compat.torch_internals.tracing import StandIn, named_arguments, operator_name
+from truefold.kernelgen.aten import autograd_checks, lowering
+from truefold.kernelgen.aten.lazy import History, Lazy, Walk, marked, source
+from truefold.kernelgen.errors import NoKernel, NotFusable, TorchRejects
 from truefold.kernelgen.ir.computation import TensorSpec
+from truefold.kernelgen.ir.opcodes import Op
 
 _local = threading.local()
 
 
+@dataclass
+class _Value:
+    """What a trace knows of a stand-in, which it keeps alive so that its id is not used again.
+
+    Attributes:
+        tracked: A gradient can flow from `lazy` to an input.
+        aliased: Another tensor has the same memory, so writing to this one would change that.
+        buffer: The input that this is a view of.
+        in_gradient: The same view of that input's gradient, as a meta tensor, if there is one.
+    """
+
+    stand_in: StandIn
+    lazy: Lazy
+    tracked: bool = False
+    aliased: bool = False
+    buffer: int | None = None
+    in_gradient: torch.Tensor | None = None
+
+
 class Trace:
-    """The lazy tensor behind each stand-in."""
+    """The lazy tensor behind each stand-in.
+
+    Attributes:
+        buffers: The inputs, and then the tensors in `stored`.
+        stored: What costs too much to compute anew for each reader. Kernels of their own compute
+            these, in order.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        # Each entry keeps its stand-in alive, so that the id is not used again.
-        self._lazies: dict[int, tuple[StandIn, Lazy]] = {}
-        self._buffers: dict[int, int] = {}
-        self._shared: set[int] = set()
+        self._values: dict[int, _Value] = {}
+        self._detached: dict[Lazy, Lazy] = {}
+        self._saved: set[int] = set()
+        self.buffers: list[TensorSpec] = []
+        self.stored: list[Lazy] = []
 
-    def input(self, buffer: int, spec: TensorSpec) -> StandIn:
-        meta = torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device="meta")
-        stand_in = self.adopt(source(buffer, spec), meta)
-        self._buffers[id(stand_in)] = buffer
-        self._shared.add(id(stand_in))
+    def input(self, spec: TensorSpec, requires_grad: bool = False) -> StandIn:
+        """A stand-in for the next input."""
+        stand_in, gradient = self._stand_in(_meta(spec)), spec.densified()
+        lazy = source(len(self.buffers), spec, gradient=Walk(gradient.strides))
+        self._values[id(stand_in)] = _Value(
+            stand_in, lazy, requires_grad, True, len(self.buffers), _meta(gradient)
+        )
+        self.buffers.append(spec)
+        with tracing.unobserved():
+            stand_in.requires_grad_(requires_grad)
         return stand_in
 
-    def adopt(self, lazy: Lazy, meta: torch.Tensor | None = None) -> StandIn:
-        """A stand-in for `lazy`."""
-        if meta is None:
-            meta = torch.empty(lazy.sizes, dtype=lazy.dtype, device="meta")
-        stand_in = StandIn(getattr(meta, "meta", meta), self._device)
-        self._lazies[id(stand_in)] = (stand_in, lazy)
+    def adopt(self, lazy: Lazy) -> StandIn:
+        """A stand-in for `lazy`, through which no gradient flows."""
+        stand_in = self._stand_in(_meta(TensorSpec.contiguous(lazy.sizes, lazy.dtype)))
+        self._values[id(stand_in)] = _Value(stand_in, lazy)
         return stand_in
 
-    def lazy(self, value: Any, user: str = "the result") -> Any:
-        """The lazy tensor for a stand-in. Anything but a tensor stays as it is."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in self._lazies:
+    def derive(self, lazy: Lazy, operand: torch.Tensor) -> torch.Tensor:
+        """A stand-in for `lazy`, which autograd takes for a function of `operand`.
+
+        Its gradient is left to torch. Call it from the traced function.
+        """
+        spread = operand.sum().to(lazy.dtype).expand(lazy.sizes)
+        carrier = spread.clone(memory_format=torch.contiguous_format)
+        self._values[id(carrier)].lazy = marked(lazy, Op.OPAQUE)
+        return carrier
+
+    def views_an_input(self, tensor: torch.Tensor) -> bool:
+        return self._value(tensor, "the result").buffer is not None
+
+    def lazy(self, tensor: torch.Tensor, user: str = "the result") -> Lazy:
+        """The lazy tensor for a stand-in, as an operation that reads it now would see it."""
+        value = self._value(tensor, user)
+        if value.tracked and not self._flows(value):
+            if value.lazy not in self._detached:
+                self._detached[value.lazy] = marked(value.lazy, Op.DETACH)
+            return self._detached[value.lazy]
+        return value.lazy
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function` on stand-ins.
+
+        Raises:
+            NotFusable: It does what no kernel can.
+            NoKernel: It does what only torch can, or what torch rejects.
+        """
+        outer, _local.trace = current(), self
+        # Without these, the caller's hooks would be handed stand-ins to save.
+        unsaved = torch.autograd.graph.saved_tensors_hooks(
+            lambda x: self._saved.add(id(x)), _never_unpacked
+        )
+        try:
+            with unsaved, tracing.Recorder(_accepts, self._record):
+                return function(*args)
+        except TorchRejects as error:
+            raise NoKernel(str(error)) from None
+        finally:
+            _local.trace = outer
+
+    def _value(self, tensor: torch.Tensor, user: str) -> _Value:
+        if id(tensor) not in self._values:
             raise NotFusable(
                 f"cannot fuse {user}: it uses a tensor from outside the function; "
                 "pass that tensor as an argument"
             )
-        return self._lazies[id(value)][1]
+        return self._values[id(tensor)]
 
-    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls `function` on stand-ins."""
-        recorder = tracing.Recorder(self._device, _accepts, self._record)
-        outer, _local.trace = current(), self
-        try:
-            with torch.no_grad(), recorder:
-                return function(*args, **kwargs)
-        finally:
-            _local.trace = outer
+    def _flows(self, value: _Value) -> bool:
+        return value.tracked and value.stand_in.requires_grad and torch.is_grad_enabled()
+
+    def _stand_in(self, meta: torch.Tensor) -> StandIn:
+        return StandIn(meta, self._device, autograd_checks.observe)
 
     def _record(self, operator: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         name = operator_name(operator)
         if name == "lift_fresh" and args[0].numel() == 1:  # As in `torch.tensor(2.0)`.
-            constant, full = args[0], torch.ops.aten.full.default
-            results = [(tuple(constant.shape), constant.dtype)]
-            return self.adopt(lowering.lower(full, ((), constant.item()), {}, results)[0])
-        if tracing.is_mutating(operator):
-            if not name.endswith("_") or id(args[0]) in self._shared:
-                raise NotFusable(f"cannot fuse {name}: it writes to an input or through a view")
-            name = name.removesuffix("_")
-        lazy_args, lazy_kwargs = tree_map(lambda value: self.lazy(value, name), (args, kwargs))
-        buffer = self._buffers.get(id(args[0])) if tracing.is_view(operator) else None
-        if buffer is None and lowering.kind_of(name) is None:
-            lowering.lower(operator, lazy_args, lazy_kwargs, [])  # It raises, with the reason.
+            return self._constant(args[0])
+        tensors = [each for each in flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
+        operands = [self._value(each, name) for each in tensors]
+        in_place, is_view = tracing.is_mutating(operator), tracing.is_view(operator)
+        if in_place:
+            name = self._out_of_place(name, operands[0])
+        elif is_view and operands[0].buffer is not None and name != "detach":
+            return self._input_views(operator, args, kwargs, _results(name, run))
         if kwargs.get("device") not in (None, self._device) and name == "_to_copy":
             raise NotFusable(f"cannot fuse a move to {kwargs['device']}")
-        returned = run()
-        outputs = [each for each in flatten(returned)[0] if isinstance(each, StandIn)]
-        results = [(tuple(each.shape), each.dtype) for each in outputs]
-        try:
-            lazies = lowering.lower(operator, lazy_args, lazy_kwargs, results, name=name)
-        except NotFusable:
-            if buffer is None or any(each.dtype is not args[0].dtype for each in outputs):
-                raise
-            # Any view of an input can be read through its strides.
-            lazies = [source(buffer, _spec(each), int(each.storage_offset())) for each in outputs]
-        self._register(operator, args, outputs, lazies, buffer if name != "detach" else None)
-        return returned
+        for value in operands:
+            if value.lazy.must_be_stored:
+                self._store(value)
+        lazy_args, lazy_kwargs = tree_map(
+            lambda each: self.lazy(each) if isinstance(each, StandIn) else each, (args, kwargs)
+        )
+        if lowering.kind_of(name) is None:
+            lowering.lower(
+                operator, lazy_args, lazy_kwargs, [], name=name
+            )  # It raises, with the reason.
+        metas, structure = flatten(_results(name, run))
+        results = [(tuple(each.shape), each.dtype) for each in metas]
+        lazies = lowering.lower(operator, lazy_args, lazy_kwargs, results, name=name)
+        tracked = name != "detach" and any(map(self._flows, operands))
+        if in_place:
+            self._overwrite(operands[0], lazies[0], tracked)
+            return args[0]
+        if is_view:
+            operands[0].aliased = True
+        made = [
+            self._stand_in(meta if meta.shape == lazy.sizes else meta.reshape(lazy.sizes))
+            for meta, lazy in zip(metas, lazies, strict=True)
+        ]
+        for stand_in, lazy in zip(made, lazies, strict=True):
+            self._values[id(stand_in)] = _Value(stand_in, lazy, tracked, aliased=is_view)
+        return unflatten(made, structure)
 
-    def _register(
-        self,
-        operator: Any,
-        args: Sequence[Any],
-        outputs: Sequence[StandIn],
-        lazies: Sequence[Lazy],
-        buffer: int | None,
-    ) -> None:
-        for stand_in, lazy in zip(outputs, lazies, strict=True):
-            self._lazies[id(stand_in)] = (stand_in, lazy)
-            if tracing.is_view(operator):
-                self._shared.update((id(stand_in), id(args[0])))
-            if buffer is not None:
-                self._buffers[id(stand_in)] = buffer
+    def _overwrite(self, target: _Value, new: Lazy, tracked: bool) -> None:
+        if target.tracked and target.stand_in.requires_grad and not torch.is_grad_enabled():
+            target.lazy = marked(target.lazy, Op.OVERWRITE, new)
+        else:
+            target.lazy, target.tracked = new, tracked
+
+    def _constant(self, tensor: torch.Tensor) -> StandIn:
+        results = [(tuple(tensor.shape), tensor.dtype)]
+        full = torch.ops.aten.full.default
+        return self.adopt(
+            lowering.lower(full, ((), tensor.item()), {"dtype": tensor.dtype}, results)[0]
+        )
+
+    def _out_of_place(self, name: str, target: _Value) -> str:
+        """The operator that gives what `name` writes to `target`."""
+        plain = name.replace("__i", "__", 1) if name.endswith("__") else name.removesuffix("_")
+        if plain == name or target.aliased:
+            raise NotFusable(f"cannot fuse {name}: it writes to an input or through a view")
+        if lowering.kind_of(plain) == "view" and plain != "detach":
+            raise NotFusable(f"cannot fuse {name}: it changes a tensor's shape in place")
+        if id(target.stand_in) in self._saved and not torch.is_grad_enabled():
+            raise NoKernel(f"{name} under no_grad writes to a tensor that autograd has saved")
+        return plain
+
+    def _input_views(self, operator: Any, args: Any, kwargs: Any, results: Any) -> Any:
+        """Any view of an input is read through its strides."""
+        name, base = operator_name(operator), self._values[id(args[0])]
+        assert base.buffer is not None
+        whole, (metas, structure) = self.buffers[base.buffer], flatten(results)
+        if any(meta.dtype is not whole.dtype for meta in metas):
+            raise NotFusable(f"cannot fuse {name}: it reads the bits as another type")
+        if any(meta.is_neg() for meta in metas):
+            raise NotFusable(f"cannot fuse {name}: it makes a negated view")
+        gradients: Sequence[torch.Tensor | None] = [None] * len(metas)
+        if name == "as_strided":
+            offset = named_arguments(operator, args, kwargs)["storage_offset"]
+            if offset is not None or _last(metas[0]) > _last(_meta(whole)):
+                raise NoKernel("as_strided may reach outside the tensor that was passed")
+        elif base.in_gradient is not None and self._flows(base):
+            with contextlib.suppress(RuntimeError):  # As when it merges an expanded input's dims.
+                gradients = flatten(operator(base.in_gradient, *args[1:], **kwargs))[0]
+        made = [self._stand_in(meta) for meta in metas]
+        for stand_in, meta, gradient in zip(made, metas, gradients, strict=True):
+            walk = (
+                None
+                if gradient is None
+                else Walk(gradient.stride(), int(gradient.storage_offset()))
+            )
+            lazy = source(base.buffer, TensorSpec.of(meta), meta.storage_offset(), walk)
+            if base.tracked and not self._flows(base):
+                lazy = marked(lazy, Op.DETACH)
+            self._values[id(stand_in)] = _Value(
+                stand_in, lazy, base.tracked, True, base.buffer, gradient
+            )
+        return unflatten(made, structure)
+
+    def _store(self, value: _Value) -> None:
+        """Ends a kernel at `value`, whose readers will load it."""
+        lazy, spec = value.lazy, TensorSpec.contiguous(value.lazy.sizes, value.lazy.dtype)
+        history = History(discontinuous=lazy.history.discontinuous)
+        value.lazy = dataclasses.replace(source(len(self.buffers), spec), history=history)
+        self.stored.append(lazy)
+        self.buffers.append(spec)
 
 
 def current() -> Trace | None:
@@ -115,8 +247,25 @@ def current() -> Trace | None:
     return getattr(_local, "trace", None)
 
 
-def _spec(stand_in: StandIn) -> TensorSpec:
-    return TensorSpec(tuple(stand_in.shape), stand_in.stride(), stand_in.dtype)
+def _results(name: str, run: Callable[[], Any]) -> Any:
+    try:
+        return run()
+    except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
+        raise TorchRejects(f"torch rejects {name}: {error}") from None
+
+
+def _meta(spec: TensorSpec) -> torch.Tensor:
+    return torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device="meta")
+
+
+def _last(view: torch.Tensor) -> int:
+    """The offset of a view's last element."""
+    steps = zip(view.shape, view.stride(), strict=True)
+    return int(view.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+
+
+def _never_unpacked(packed: None) -> torch.Tensor:
+    raise NoKernel("the function differentiates")
 
 
 def _accepts(operator: Any) -> bool:

@@ -11,11 +11,13 @@ import torch
 
 from truefold.compat.kernel import Param
 from truefold.kernelgen.emit.triton_writer import TYPES, Shape, Writer, literal, name, shape_of
-from truefold.kernelgen.ir.computation import ITEM_BYTES
+from truefold.kernelgen.ir.computation import ITEM_BYTES, Store
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, apply, cast, const, where
-from truefold.kernelgen.tiling.kernel_spec import Blueprint, Step
+from truefold.kernelgen.ir.opcodes import Op
+from truefold.kernelgen.tiling.kernel_spec import KernelSpec, StrideKind
 
-# What the plan must pass for a parameter, such as ("stride", access, axis).
+# What the plan must pass for a parameter, such as ("stride", access, axis). A "pointer" is to an
+# access, and a "partial" to a section of the scratch.
 Argument = tuple[str | int, ...]
 
 ALWAYS = const(True, torch.bool)
@@ -53,24 +55,37 @@ class Place:
 
 
 class Addresser:
-    """Declares parameters as they are first needed, and turns places into addresses."""
+    """Declares parameters as they are first needed, and turns places into addresses.
 
-    def __init__(self, blueprint: Blueprint, writer: Writer) -> None:
-        self.blueprint, self.tile, self.writer = blueprint, blueprint.tile, writer
-        self.index_dtype = torch.int64 if blueprint.wide else torch.int32
+    With `own_rows`, a program has the block of rows of its own number.
+    """
+
+    def __init__(self, spec: KernelSpec, writer: Writer, own_rows: bool = True) -> None:
+        self.spec, self.tile, self.writer = spec, spec.tile, writer
+        self.index_dtype = torch.int64 if spec.wide else torch.int32
         self.params: dict[Argument, Param] = {}
         self.hints: list[str] = []
         self._axes = {
-            Reach.ROW: range(blueprint.kept),
-            Reach.LANE: range(blueprint.kept, blueprint.kept + blueprint.reduced),
-            Reach.SERIAL: range(
-                blueprint.kept + blueprint.reduced, len(blueprint.operands[0].steps)
-            ),
+            Reach.ROW: range(spec.kept),
+            Reach.LANE: range(spec.kept, spec.kept + spec.reduced),
+            Reach.SERIAL: range(spec.kept + spec.reduced, len(spec.operands[0].steps)),
         }
         self._row_pointers: dict[int, str] = {}
         self._aligned_pointers: dict[int, str] = {}
         self._arange: dict[Shape, Node] = {}
-        self.rows = self._program_rows()
+        self.rows = Place(Reach.ROW, const(0, self.index_dtype))
+        if spec.kept and own_rows:
+            self.move_to(self.program_id("row" if self.tile.rows == 1 else "block", 0))
+
+    def move_to(self, block: Node) -> None:
+        """Makes block number `block` the rows that loads and stores are at."""
+        self._row_pointers.clear()
+        if self.tile.rows == 1:
+            self.rows = Place(Reach.ROW, self.writer.keep("row", block))
+            return
+        first = block * self.tile.rows
+        row = self.writer.keep("row", first + self.arange(Shape(rows=self.tile.rows)))
+        self.rows = Place(Reach.ROW, row, self.writer.keep("in_rows", row < self.row_count))
 
     def argument(
         self, key: Argument, hint: str, dtype: torch.dtype | None = None, in_vectors: bool = False
@@ -97,8 +112,10 @@ class Addresser:
         return self.argument(("length",), "length", in_vectors=self._is_vectorised(Reach.LANE))
 
     def reach(self, access: int) -> Reach:
-        steps = self.blueprint.operands[access].steps
-        moving = [k for k, axes in self._axes.items() if any(steps[a] != Step.ZERO for a in axes)]
+        steps = self.spec.operands[access].steps
+        moving = [
+            k for k, axes in self._axes.items() if any(steps[a] != StrideKind.ZERO for a in axes)
+        ]
         return Reach(sum(moving))
 
     def program_id(self, hint: str, axis: int) -> Node:
@@ -137,7 +154,7 @@ class Addresser:
     def prepare(self, accesses: Iterable[int]) -> None:
         """Writes the pointers to the rows' starts, which must stand outside any loop."""
         for access in accesses:
-            operand = self.blueprint.operands[access]
+            operand = self.spec.operands[access]
             if operand.dtype is None or access in self._row_pointers:
                 continue
             text = self.pointer(("pointer", access), operand.name, operand.dtype, operand.aligned)
@@ -150,7 +167,7 @@ class Addresser:
     def peel(self) -> tuple[Node, Node]:
         """How many elements precede the row's first aligned one, and the middle's length."""
         writer, width = self.writer, self.tile.vector
-        peeled = {i: each.dtype for i, each in enumerate(self.blueprint.operands) if each.peeled}
+        peeled = {i: each.dtype for i, each in enumerate(self.spec.operands) if each.peeled}
         self.prepare(peeled)
         head = None
         for access, dtype in peeled.items():
@@ -168,7 +185,7 @@ class Addresser:
             typed = f"({aligned}).to(tl.pointer_type({TYPES[dtype][1]}))"
             writer.line(f"{middle} = tl.multiple_of({typed}, {unit})")
         assert head is not None
-        return head, writer.keep("middle", apply("quotient", self.length - head, width) * width)
+        return head, writer.keep("middle", apply(Op.QUOTIENT, self.length - head, width) * width)
 
     def ends(self, head: Node, middle: Node, valid: Node) -> Place:
         """The block that holds both ragged ends of a peeled row."""
@@ -179,15 +196,15 @@ class Addresser:
 
     def offset(self, access: int, places: Sequence[Place]) -> Node:
         """How far `access` has moved at these places' indices."""
-        operand, total = self.blueprint.operands[access], const(0, self.index_dtype)
+        operand, total = self.spec.operands[access], const(0, self.index_dtype)
         for place in places:
             for axis, index in self._indices(place):
                 step = operand.steps[axis]
-                if step is Step.ONE:
+                if step is StrideKind.ONE:
                     total += index
-                elif step is not Step.ZERO:
+                elif step is not StrideKind.ZERO:
                     key, hint = ("stride", access, axis), f"{operand.name}_stride{axis}"
-                    total += index * self.argument(key, hint, in_vectors=step is Step.VECTORS)
+                    total += index * self.argument(key, hint, in_vectors=step is StrideKind.VECTORS)
         if operand.shifted:
             total += self.argument(("offset", access), f"{operand.name}_start")
         return total
@@ -203,14 +220,11 @@ class Addresser:
         other: Node | None,
         policy: str,
     ) -> Node:
-        operand = self.blueprint.operands[access]
+        operand = self.spec.operands[access]
         assert operand.dtype is not None
-        pointer, shape = self._address(access, place, plus)
         mask, compute = self._mask(place, reach, only_if), COMPUTE_TYPES[operand.dtype]
-        if shape != (needed := shape | shape_of(mask)):
-            zeros = self.broadcast("zero", const(0, torch.int32), needed)
-            pointer += f" + {self.writer.text(zeros)}"
-        if other is None and mask is not ALWAYS and not self.blueprint.tl_reduce:
+        pointer, shape = self._address(access, place, plus, mask)
+        if other is None and mask is not ALWAYS and not self.spec.tl_reduce:
             # On Triton 2.0.0, what a masked narrow lane holds can spill into its neighbour.
             other = const(0, compute) if ITEM_BYTES[operand.dtype] < 4 else None
         options = self.mask_text(mask)
@@ -225,18 +239,25 @@ class Addresser:
             text += " != 0"
         elif operand.dtype is not compute:
             text += f".to({TYPES[compute][1]})"
-        return self.writer.let(f"{operand.name}_value", text, compute, needed)
+        return self.writer.let(f"{operand.name}_value", text, compute, shape)
 
-    def store(self, access: int, place: Place, value: Node, only_if: Node = ALWAYS) -> None:
-        dtype = self.blueprint.operands[access].dtype
+    def store(self, store: Store, place: Place, reach: Reach) -> None:
+        """Makes `store`, whose nodes are expressions of the kernel's variables."""
+        dtype = self.spec.operands[store.access].dtype
         assert dtype is not None
-        pointer, _ = self._address(access, place, None)
-        value = cast(value, torch.int32) if dtype is torch.bool else value
-        text = self.writer.tensor(value) + (
-            "" if value.dtype is dtype else f".to({TYPES[dtype][1]})"
-        )
-        mask = self.mask_text(self._mask(place, self.reach(access), only_if))
-        self.writer.line(f"tl.store({pointer}, {text}{mask})")
+        mask = self._mask(place, reach, store.only_if or ALWAYS)
+        pointer, shape = self._address(store.access, place, store.plus, mask)
+        value = cast(store.value, torch.int32) if dtype is torch.bool else store.value
+        if store.accumulate:
+            value = self.broadcast("addend", value, shape)
+        text = self.writer.tensor(value)
+        text += "" if value.dtype is dtype else f".to({TYPES[dtype][1]})"
+        if store.accumulate:
+            # Nothing reads the sum before the kernel ends. Triton 2.0.0 cannot be told so.
+            order = ', sem="relaxed"' if self.spec.tl_reduce else ""
+            self.writer.line(f"tl.atomic_add({pointer}, {text}{self.mask_text(mask)}{order})")
+        else:
+            self.writer.line(f"tl.store({pointer}, {text}{self.mask_text(mask)})")
 
     def mask_text(self, mask: Node) -> str:
         return "" if mask is ALWAYS else f", mask={self.writer.text(mask)}"
@@ -245,26 +266,20 @@ class Addresser:
         along = Reach.ROW if self.tile.across_rows else Reach.LANE
         return level is along and not self.tile.peel
 
-    def _program_rows(self) -> Place:
-        if not self.blueprint.kept:
-            return Place(Reach.ROW, const(0, self.index_dtype))
-        if self.tile.rows == 1:
-            return Place(Reach.ROW, self.program_id("row", 0))
-        first = self.program_id("block", 0) * self.tile.rows
-        row = self.writer.keep("row", first + self.arange(Shape(rows=self.tile.rows)))
-        return Place(Reach.ROW, row, self.writer.keep("in_rows", row < self.row_count))
-
     def _indices(self, place: Place) -> list[tuple[int, Node]]:
         """The flat index of `place`, taken apart along its axes."""
         axes, rest, indices = self._axes[place.level], place.index, []
         for axis in axes[:-1]:
             in_vectors = axis == axes[0] and self._is_vectorised(place.level)
             size = self.argument(("size", axis), f"size{axis}", in_vectors=in_vectors)
-            indices.append((axis, apply("rest", rest, size)))
-            rest = apply("quotient", rest, size)
+            indices.append((axis, apply(Op.REST, rest, size)))
+            rest = apply(Op.QUOTIENT, rest, size)
         return [*indices, *((axis, rest) for axis in axes[-1:])]
 
-    def _address(self, access: int, place: Place, plus: Node | None) -> tuple[str, Shape]:
+    def _address(
+        self, access: int, place: Place, plus: Node | None, mask: Node
+    ) -> tuple[str, Shape]:
+        """A block of pointers, at least as large as `mask`."""
         pointer, within = self._row_pointers[access], place.outward()[:-1]
         offset = self.offset(access, within)
         if access in self._aligned_pointers and place.aligned_index is not None:
@@ -274,7 +289,10 @@ class Addresser:
             if term is not None and term is not const(0, term.dtype):
                 pointer += f" + {self.writer.tensor(term)}"
                 shape |= shape_of(term)
-        return pointer, shape
+        if shape != (needed := shape | shape_of(mask)):
+            zeros = self.broadcast("zero", const(0, torch.int32), needed)
+            pointer += f" + {self.writer.text(zeros)}"
+        return pointer, needed
 
     def _mask(self, place: Place, reach: Reach, only_if: Node) -> Node:
         masks = [each.valid for each in place.outward() if each.level & reach]

@@ -12,6 +12,7 @@ from truefold.kernelgen.emit.addressing import Addresser
 from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier, name, shape_of
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, group, is_nan, where
 from truefold.kernelgen.ir.monoids import (
+    ACROSS_OPS,
     Across,
     Combine,
     Members,
@@ -20,6 +21,7 @@ from truefold.kernelgen.ir.monoids import (
     sum_of_bits,
     without_last_bit,
 )
+from truefold.kernelgen.ir.opcodes import Op
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class Folder:
 
     def __init__(self, addresser: Addresser) -> None:
         self._addresser, self._writer = addresser, addresser.writer
-        self._blueprint = addresser.blueprint
+        self._spec = addresser.spec
         self._helper_names: dict[object, str] = {}
         self.helpers: list[str] = []
 
@@ -82,7 +84,7 @@ class Folder:
     def update(self, variables: State, values: State) -> None:
         values = tuple(
             value
-            if shape_of(value) == shape_of(variable) and value.op != "const"
+            if shape_of(value) == shape_of(variable) and value.op is not Op.CONST
             else self._addresser.broadcast("update", value, shape_of(variable))
             for variable, value in zip(variables, values, strict=True)
         )
@@ -93,7 +95,7 @@ class Folder:
         assert reduction.combine
         if lanes == 1:
             return state
-        if self._blueprint.tl_reduce:
+        if self._spec.tl_reduce:
             return self._tl_reduce(
                 reduction.name, reduction.fields, reduction.combine, state, lanes
             )
@@ -103,7 +105,7 @@ class Folder:
             return reduction.fold(state, members)
         # Any other combine meets the lanes one at a time, each picked out by mask-and-sum.
         lane = cast(self._addresser.arange(Shape(lanes=lanes)), torch.int32)
-        so_far = self.start(reduction, Shape(self._blueprint.tile.rows))
+        so_far = self.start(reduction, Shape(self._spec.tile.rows))
         with self._writer.loop("pick", const(0, torch.int32), const(lanes, torch.int32)) as pick:
             picked = tuple(sum_of_bits(value, lane.eq(pick), members) for value in state)
             self.update(so_far, reduction.combine(so_far, picked))
@@ -113,7 +115,7 @@ class Folder:
         if lanes == 1:
             return self._writer.keep(f"row_{_BUILT_IN[op]}", value)
         keeps_nan = op in ("maximum", "minimum") and value.is_float
-        if keeps_nan and self._blueprint.tl_reduce:
+        if keeps_nan and self._spec.tl_reduce:
             return self._tl_reduce(op, ["value"], _pairwise(op), (value,), lanes)[0]
         block = self._block("lanes", value, lanes)
         text = f"tl.{_BUILT_IN[op]}({self._writer.text(block)}, {self._addresser.lane_axis})"
@@ -144,7 +146,7 @@ class Folder:
     ) -> str:
         if combine not in self._helper_names:
             self._helper_names[combine] = self._writer.fresh(f"combine_{identifier(title)}")
-            writer = Writer(self._blueprint.propagate_nan)
+            writer = Writer(self._spec.flags)
             a, b = (
                 tuple(
                     name(writer.fresh(f"{hint}_{side}"), dtype, Shape())
@@ -154,20 +156,20 @@ class Folder:
             )
             merged = combine(a, b)
             texts = zip(merged, writer.texts(merged), strict=True)
-            results = [writer.tensor(v) if v.op == "const" else text for v, text in texts]
+            results = [writer.tensor(v) if v.op is Op.CONST else text for v, text in texts]
             writer.line(f"return {', '.join(results)}")
             head = f"def {self._helper_names[combine]}({', '.join(writer.texts([*a, *b]))}):"
             self.helpers.append("\n".join(["@triton.jit", head, *writer.lines]))
         return self._helper_names[combine]
 
     def _block(self, hint: str, value: Node, lanes: int) -> Node:
-        shape = Shape(self._blueprint.tile.rows, lanes)
+        shape = Shape(self._spec.tile.rows, lanes)
         if shape_of(value) == shape:
             return self._writer.keep(hint, value)
         return self._addresser.broadcast(hint, value, shape)
 
     def _row_value(self, hint: str, text: str, dtype: torch.dtype) -> Node:
-        text, shape = text + self._addresser.spread(True), Shape(self._blueprint.tile.rows)
+        text, shape = text + self._addresser.spread(True), Shape(self._spec.tile.rows)
         if text.isidentifier():
             return name(text, dtype, shape)
         return self._writer.let(hint, text, dtype, shape)
@@ -175,7 +177,7 @@ class Folder:
 
 @functools.cache
 def _pairwise(op: Across) -> Combine:
-    return lambda a, b: (apply(op, a[0], b[0]),)
+    return lambda a, b: (apply(ACROSS_OPS[op], a[0], b[0]),)
 
 
 def _grouped(states: Sequence[State]) -> State:
@@ -183,16 +185,16 @@ def _grouped(states: Sequence[State]) -> State:
 
 
 def _members(value: Node, count: int) -> Sequence[Node]:
-    return value.args if value.op == "group" else [value] * count
+    return value.args if value.op is Op.GROUP else [value] * count
 
 
 def _each(op: Across, values: Sequence[Node]) -> Node:
     if op == "steady_add":
         return without_last_bit(_each("add", values))
-    if any(value.op == "mul" for value in values):
+    if any(value.op is Op.MUL for value in values):
         # In a chain each product fuses with its addition. The accumulator, the first, goes last.
-        return functools.reduce(lambda a, b: apply(op, a, b), reversed(values))
-    return _tree(values, lambda a, b: apply(op, a, b))
+        return functools.reduce(lambda a, b: apply(ACROSS_OPS[op], a, b), reversed(values))
+    return _tree(values, lambda a, b: apply(ACROSS_OPS[op], a, b))
 
 
 def _tree(items: Sequence[T], combine: Callable[[T, T], T]) -> T:

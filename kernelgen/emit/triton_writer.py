@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import torch
 
+from truefold.kernelgen.emit.expanding import Expander, Flags
 from truefold.kernelgen.ir.expression import Node, node, walk
+from truefold.kernelgen.ir.opcodes import STRUCTURAL, Op
 
 # For each torch type, its name in a signature and in a kernel's body.
 TYPES = {
@@ -30,68 +32,12 @@ TYPES = {
     torch.float64: ("fp64", "tl.float64"),
 }
 
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "eq": "==",
-    "ne": "!=",
-    "fast_div": "/",  # Within 2 ulps in fp32.
-    "quotient": "//",  # Both of these round toward zero.
-    "rest": "%",
-}
-_CALLS = {
-    "where": "tl.where",
-    "max": "tl.maximum",
-    "min": "tl.minimum",
-    "fast_exp": "tl.exp",
-    "div": "libdevice.div_rn",
-    "rounded_mul": "libdevice.mul_rn",
-    "sqrt": "libdevice.sqrt_rn",
-    "root": "libdevice.sqrt_rn",  # Differs in its gradient, which is 0 at 0, as a norm's is.
-}
-LIBDEVICE = frozenset(
-    [
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "ceil",
-        "cos",
-        "cosh",
-        "erf",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "floor",
-        "fmod",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "pow",
-        "rint",
-        "rsqrt",
-        "sin",
-        "sinh",
-        "tan",
-        "tanh",
-        "trunc",
-    ]
-)
-
+# An operator between two operands.
+_INFIX = re.compile(r"\{0\} \S+ \S+")
+# An operand that an operator or a `.` applies to, and one that is a whole argument of a call.
+_SLOT = re.compile(r"(?<=[(\[ ])\{(\d)\}(?=[,)\]])|\{(\d)\}")
 _RESERVED = ("float", "libdevice", "range", "tl", "triton")
+_HINTS = {Op.SUB: "gap", Op.MUL: "product", Op.ADD: "sum", Op.WHERE: "choice", Op.FAST_EXP: "exp"}
 _LONGEST_INLINE = 60
 _SMALLEST_NORMAL_FP32 = 2.0**-126
 
@@ -108,13 +54,13 @@ class Shape(NamedTuple):
 
 def name(text: str, dtype: torch.dtype, shape: Shape) -> Node:
     """A variable of the kernel, as a leaf of further expressions."""
-    return node("name", (), dtype, (text, shape))
+    return node(Op.VARIABLE, (), dtype, (text, shape))
 
 
 def shape_of(value: Node) -> Shape:
     shape = Shape()
     for each in walk([value]):
-        if each.op == "name":
+        if each.op is Op.VARIABLE:
             shape |= each.detail[1]
     return shape
 
@@ -129,16 +75,19 @@ def identifier(text: str) -> str:
 class Writer:
     """The body of one function. An expression used once is written where it is used."""
 
-    def __init__(self, propagate_nan: bool) -> None:
+    def __init__(self, flags: Flags) -> None:
         self.lines: list[str] = []
-        self._propagate_nan = propagate_nan
+        self._expand = Expander(flags)
+        self._counts = collections.Counter[str]()
         self._taken = set(_RESERVED)
         self._scopes = collections.ChainMap[Node, str]()
 
     def fresh(self, hint: str) -> str:
         """A name that nothing has yet."""
-        candidates = (f"{hint}_{n}" if n > 1 else hint for n in range(1, len(self._taken) + 2))
-        text = next(each for each in candidates if each not in self._taken)
+        text = hint
+        while text in self._taken:
+            self._counts[hint] += 1
+            text = f"{hint}_{self._counts[hint] + 1}"
         self._taken.add(text)
         return text
 
@@ -162,7 +111,8 @@ class Writer:
 
     def keep(self, hint: str, value: Node) -> Node:
         """`value` in a variable, unless it is in one already, or constant."""
-        if value.op in ("name", "const"):
+        value = self._expand(value)
+        if value.op in (Op.VARIABLE, Op.CONST):
             return value
         if value not in self._scopes:
             self._scopes[value] = self._variable(hint, self.text(value))
@@ -170,20 +120,23 @@ class Writer:
 
     def tensor(self, value: Node) -> str:
         """Like `text`, but never a bare Python number, and safe to put a `.` after."""
+        value = self._expand(value)
         text = self.text(value)
-        return self._variable("constant", text) if _is_literal(value) else _operand(value, text)
+        return (
+            self._variable("constant", text) if _is_literal(value) else self._operand(value, text)
+        )
 
     def text(self, value: Node) -> str:
         return self.texts([value])[0]
 
     def texts(self, values: Sequence[Node]) -> list[str]:
         """An expression for each value, after the lines that they need."""
+        values = [self._expand(value) for value in values]
         order = walk(values, lambda each: each not in self._scopes)
         uses = collections.Counter(values)
         for each in order:
             if each not in self._scopes:
-                # These are spelled with each operand more than once.
-                uses.update(each.args * (2 if each.op in ("maximum", "minimum", "abs") else 1))
+                uses.update(each.args)
         written: dict[Node, str] = {}
         for each in order:
             text = self._scopes.get(each) or self._spell(each, [written[a] for a in each.args])
@@ -199,45 +152,30 @@ class Writer:
         return variable
 
     def _spell(self, value: Node, texts: list[str]) -> str:
-        op, kind = value.op, TYPES[value.dtype][1]
-        if op == "name":
+        if value.op is Op.VARIABLE:
             return str(value.detail[0])
-        if op == "const":
+        if value.op is Op.CONST:
             return self._constant(value)
+        template = str(self._expand.form(value))
         # A Python number can stand on the right of an operator, or as a choice of `where`.
-        args = [
+        takes_literals = _INFIX.fullmatch(template) or value.op is Op.WHERE
+        texts = [
             self._variable("constant", text)
-            if _is_literal(arg) and not (position and (op in _INFIX or op == "where"))
+            if _is_literal(arg) and not (position and takes_literals)
             else text
             for position, (arg, text) in enumerate(zip(value.args, texts, strict=True))
         ]
-        operands = [_operand(arg, text) for arg, text in zip(value.args, args, strict=True)]
-        if op == "not":
-            return f"{operands[0]} == 0"
-        if op in _INFIX:
-            return f" {_INFIX[op]} ".join(operands)
-        if op == "cast":
-            return f"{operands[0]}.to({kind})"
-        if op == "bitcast":
-            return f"{operands[0]}.to({kind}, bitcast=True)"
-        if op == "round":
-            return f"{operands[0]}.to({TYPES[value.detail][1]}).to({kind})"
-        if op == "abs":
-            if value.is_float:
-                return f"libdevice.abs({args[0]})"
-            return f"tl.where({operands[0]} < 0, 0 - {operands[0]}, {args[0]})"
-        if op in ("maximum", "minimum"):
-            return self._keeping_nan(op, value.is_float, *args)
-        if op in LIBDEVICE or (op == "fast_exp" and value.dtype is torch.float64):
-            return f"libdevice.{op.removeprefix('fast_')}({', '.join(args)})"
-        return f"{_CALLS[op]}({', '.join(args)})"
 
-    def _keeping_nan(self, op: str, is_float: bool, a: str, b: str) -> str:
-        if not is_float:
-            return f"tl.{op}({a}, {b})"
-        if self._propagate_nan:
-            return f"tl.{op}({a}, {b}, propagate_nan=tl.PropagateNan.ALL)"
-        return f"tl.where(({a} {'>' if op == 'maximum' else '<'} {b}) | ({a} != {a}), {a}, {b})"
+        def fill(slot: re.Match[str]) -> str:
+            at = int(slot[1] or slot[2])
+            return texts[at] if slot[1] else self._operand(value.args[at], texts[at])
+
+        detail = TYPES[value.detail][1] if value.detail in TYPES else ""
+        return _SLOT.sub(fill, template).format(type=TYPES[value.dtype][1], detail=detail)
+
+    def _operand(self, value: Node, text: str) -> str:
+        plain = value.op in STRUCTURAL or text.isidentifier()
+        return text if plain or not _INFIX.fullmatch(str(self._expand.form(value))) else f"({text})"
 
     def _constant(self, value: Node) -> str:
         number, kind = value.value, TYPES[value.dtype][1]
@@ -269,7 +207,7 @@ def _is_plain_fp32(number: float) -> bool:
 
 def _is_literal(value: Node) -> bool:
     """Whether a bare Python number has the type and the value of `value`."""
-    if value.op != "const":
+    if value.op is not Op.CONST:
         return False
     if value.dtype is torch.float32:
         return _is_plain_fp32(ctypes.c_float(value.value).value)
@@ -280,13 +218,7 @@ def literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
-def _operand(value: Node, text: str) -> str:
-    infix = value.op in _INFIX or value.op == "not"
-    return f"({text})" if infix and not text.isidentifier() else text
-
-
 def _hint(value: Node) -> str:
     if value.dtype is torch.bool:
         return "test"
-    hints = {"sub": "gap", "mul": "product", "add": "sum", "where": "choice", "fast_exp": "exp"}
-    return hints.get(value.op, "value")
+    return _HINTS.get(value.op, "value")

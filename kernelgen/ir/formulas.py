@@ -11,11 +11,12 @@ from truefold.kernelgen.ir import monoids
 from truefold.kernelgen.ir.computation import Computation
 from truefold.kernelgen.ir.expression import Node, apply, cast, is_inf, where
 from truefold.kernelgen.ir.monoids import Reduction, State
+from truefold.kernelgen.ir.opcodes import Op
 
 
 @dataclass(frozen=True)
 class Row:
-    """What a formula reduces over: a computation's reduced axes, its serial one, or none."""
+    """What a formula reduces over: some of a computation's axes, or none."""
 
     computation: Computation
     axes: tuple[int, ...]
@@ -38,11 +39,13 @@ class Row:
         return cast(self.computation.number(self.length, counter), dtype)
 
     def fold(self, reduction: Reduction, *values: Node) -> State:
-        return reduction(*values, serial=self.serial) if self.axes else reduction.of_one(*values)
+        if not self.axes:
+            return reduction.of_one(*values)
+        return reduction.over(self.axes, *values, serial=self.serial)
 
 
 def total(row: Row, x: Node) -> Node:
-    if x.dtype is torch.int64 and x.op == "where" and x is cast(x.args[0], torch.int64):
+    if x.dtype is torch.int64 and x.op is Op.WHERE and x is cast(x.args[0], torch.int64):
         x = cast(x.args[0], row.computation.counter(row.length))  # A count needs no 64-bit adds.
         return cast(row.fold(monoids.total(x.dtype), x)[0], torch.int64)
     return row.fold(monoids.total(x.dtype), x)[0]
@@ -56,10 +59,10 @@ def product(row: Row, x: Node) -> Node:
     return row.fold(monoids.product(x.dtype), x)[0]
 
 
-def bound(row: Row, x: Node, largest: bool) -> Node:
+def bound(row: Row, x: Node, largest: bool, nan_ties: bool = False) -> Node:
     """amax, or amin. On bools, these are any and all."""
     value = _as_number(x)
-    return cast(row.fold(monoids.bound(value.dtype, largest), value)[0], x.dtype)
+    return cast(row.fold(monoids.bound(value.dtype, largest, nan_ties), value)[0], x.dtype)
 
 
 def extremum(row: Row, x: Node, largest: bool) -> tuple[Node, Node]:
@@ -75,7 +78,7 @@ def count_nonzero(row: Row, x: Node) -> Node:
 
 def variance(row: Row, x: Node, correction: float) -> Node:
     freedom = row.count(x.dtype) - row.computation.number(correction, x.dtype)
-    return row.fold(monoids.moments(x.dtype), x)[0] / apply("max", freedom, 0)
+    return row.fold(monoids.moments(x.dtype), x)[0] / apply(Op.FMAX, freedom, 0)
 
 
 def mean_beside_variance(row: Row, x: Node) -> Node:
@@ -85,7 +88,7 @@ def mean_beside_variance(row: Row, x: Node) -> Node:
 
 def logsumexp(row: Row, x: Node) -> Node:
     _, shift, summed = row.fold(monoids.exponentials(x.dtype), x)
-    return apply("log", summed) + shift
+    return apply(Op.LOG, summed) + shift
 
 
 def softmax_terms(row: Row, x: Node) -> tuple[Node, Node]:
@@ -96,26 +99,26 @@ def softmax_terms(row: Row, x: Node) -> tuple[Node, Node]:
 
 def softmax(row: Row, x: Node) -> Node:
     shift, summed = softmax_terms(row, x)
-    return apply("fast_exp", x - shift) * apply("fast_div", 1, summed)
+    return apply(Op.FAST_EXP, x - shift) * apply(Op.FAST_DIV, 1, summed)
 
 
 def log_softmax(row: Row, x: Node) -> Node:
     shift, summed = softmax_terms(row, x)
-    return (x - shift) - apply("log", summed)
+    return (x - shift) - apply(Op.LOG, summed)
 
 
 def vector_norm(row: Row, x: Node, order: float) -> Node:
-    size = apply("abs", x)
+    size = apply(Op.ABS, x)
     if order == 2:
-        return apply("root", total(row, x * x))
+        return apply(Op.NORM_SQRT, total(row, x * x))
     if order == 1:
         return total(row, size)
     if order == 0:
         return cast(count_nonzero(row, x), x.dtype)
     if math.isinf(order):
-        return bound(row, size, largest=order > 0)
+        return bound(row, size, largest=order > 0, nan_ties=True)
     power, root = (row.computation.number(each, x.dtype) for each in (order, 1 / order))
-    return apply("pow", total(row, apply("pow", size, power)), root)
+    return apply(Op.NORM_POW, total(row, apply(Op.NORM_POW, size, power)), root)
 
 
 def _as_number(x: Node) -> Node:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -20,12 +20,20 @@ from truefold.kernelgen.ir.expression import (
     node,
     where,
 )
+from truefold.kernelgen.ir.opcodes import Op
 
 State = tuple[Node, ...]
 Combine = Callable[[State, State], State]
 # `max` and `min` may pass over a NaN; `maximum` and `minimum` keep it. `steady_add` gives up the
 # last bit to have one value in every thread and every use, which fused products would not.
 Across = Literal["add", "steady_add", "max", "min", "maximum", "minimum"]
+ACROSS_OPS: dict[Across, Op] = {
+    "add": Op.ADD,
+    "max": Op.FMAX,
+    "min": Op.FMIN,
+    "maximum": Op.MAXIMUM,
+    "minimum": Op.MINIMUM,
+}
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
@@ -57,7 +65,7 @@ class Reduction:
         combine_in_order: A cheaper `combine` for when its first state has the earlier elements.
         finalize: The results, from the state of a whole row.
         gradient: That of the first value given to `lift`, from the lifted state, the row's
-            state, and the gradient of each field.
+            state, the gradient of each field, and a function that sums over the row.
         passengers: Fields that padding need not reset, since the others already make it lose.
     """
 
@@ -69,13 +77,13 @@ class Reduction:
     fold: Callable[[State, Members], State] | None = None
     combine_in_order: Combine | None = None
     finalize: Callable[..., State] = lambda *state: state
-    gradient: Callable[[State, State, State], Node] | None = None
+    gradient: Callable[[State, State, State, Callable[[Node], Node]], Node] | None = None
     passengers: tuple[int, ...] = ()
 
-    def __call__(self, *values: Node, serial: bool = False) -> State:
-        """The results over the reduced axes, or over the serial axis."""
+    def over(self, axes: Iterable[int], *values: Node, serial: bool = False) -> State:
+        """The results over these axes of the computation."""
         lifted = self.lift(*values)
-        folded = node("serial" if serial else "fold", lifted, lifted[0].dtype, self)
+        folded = node(Op.FOLD, lifted, lifted[0].dtype, Fold(self, frozenset(axes), serial))
         return self.finalize(*fields_of(folded))
 
     def of_one(self, *values: Node) -> State:
@@ -86,12 +94,20 @@ class Reduction:
         )
 
 
+class Fold(NamedTuple):
+    """The detail of a fold. A `serial` one is a loop within each element of a row."""
+
+    reduction: Reduction
+    axes: frozenset[int]
+    serial: bool = False
+
+
 _ALONE = Members(lambda op, value: value)
 
 
 def fields_of(folded: Node) -> State:
-    """The state that a `fold` or `serial` node ends with."""
-    return tuple(node("field", (folded,), arg.dtype, i) for i, arg in enumerate(folded.args))
+    """The state that a fold ends with."""
+    return tuple(node(Op.FIELD, (folded,), arg.dtype, i) for i, arg in enumerate(folded.args))
 
 
 def extreme(dtype: torch.dtype, largest: bool) -> Node:
@@ -119,7 +135,7 @@ def total(dtype: torch.dtype) -> Reduction:
         ("total",),
         (const(0, dtype),),
         fold=lambda state, members: (members.across("add", state[0]),),
-        gradient=lambda lifted, state, grads: grads[0],
+        gradient=lambda lifted, state, grads, _: grads[0],
     )
 
 
@@ -131,13 +147,19 @@ def product(dtype: torch.dtype) -> Reduction:
 
 
 @functools.cache
-def bound(dtype: torch.dtype, largest: bool) -> Reduction:
-    """The largest or smallest value, or NaN if there is one."""
+def bound(dtype: torch.dtype, largest: bool, nan_ties: bool = False) -> Reduction:
+    """The largest or smallest value, or NaN if there is one.
+
+    Ties share the gradient. With `nan_ties`, the NaNs of a row count as tied.
+    """
     op: Across = "maximum" if largest else "minimum"
 
-    def gradient(lifted: State, state: State, grads: State) -> Node:
-        tied = cast(lifted[0].eq(state[0]), dtype)
-        return tied * (grads[0] / total(dtype)(tied)[0])
+    def gradient(
+        lifted: State, state: State, grads: State, row_sum: Callable[[Node], Node]
+    ) -> Node:
+        ties = lifted[0].eq(state[0])
+        tied = cast(ties | is_nan(lifted[0]) if nan_ties else ties, dtype)
+        return tied * (grads[0] / row_sum(tied))
 
     return Reduction(
         op,
@@ -186,7 +208,9 @@ def extremum(dtype: torch.dtype, index_dtype: torch.dtype, largest: bool) -> Red
         fold=fold,
         combine_in_order=lambda a, b: choose(beats(b[0], a[0]), a, b),
         finalize=finalize,
-        gradient=lambda lifted, state, grads: where(lifted[1].eq(finalize(*state)[1]), grads[0], 0),
+        gradient=lambda lifted, state, grads, _: where(
+            lifted[1].eq(finalize(*state)[1]), grads[0], 0
+        ),
         passengers=(1,),
     )
 
@@ -203,7 +227,7 @@ def moments(dtype: torch.dtype) -> Reduction:
         anchors, counts, offsets, squares = state
         length = members.length
         count = members.across("add", counts) if length is None else cast(length, dtype)
-        share = apply("fast_div", 1, apply("max", count, 1))
+        share = apply(Op.FAST_DIV, 1, apply(Op.FMAX, count, 1))
         anchor = members.across("steady_add", counts * share * anchors)
         means = (anchors - anchor) + offsets
         offset = members.across("add", counts * means) * share
@@ -216,7 +240,7 @@ def moments(dtype: torch.dtype) -> Reduction:
         noise = anchor * (torch.finfo(dtype).eps / 16)
         return where(squares < noise * noise, 0, squares), anchor, offset
 
-    def gradient(lifted: State, state: State, grads: State) -> Node:
+    def gradient(lifted: State, state: State, grads: State, _: object) -> Node:
         # Moving the anchor moves the offset back, so the anchor counts as a constant.
         anchor, count, offset, _ = state
         return grads[2] / count + grads[3] * 2 * ((lifted[0] - anchor) - offset)
@@ -243,7 +267,7 @@ def exponentials(dtype: torch.dtype) -> Reduction:
     def fold(state: State, members: Members) -> State:
         peaks, totals = state
         peak = members.across("max", peaks)
-        return peak, members.across("add", totals * apply("fast_exp", peaks - shift(peak)))
+        return peak, members.across("add", totals * apply(Op.FAST_EXP, peaks - shift(peak)))
 
     return Reduction(
         "exponentials",
@@ -253,7 +277,7 @@ def exponentials(dtype: torch.dtype) -> Reduction:
         fold=fold,
         finalize=lambda peak, total: (peak, shift(peak), total),
         # Whatever is made of these does not depend on the shift, so it counts as a constant.
-        gradient=lambda lifted, state, grads: (
-            grads[1] * apply("fast_exp", lifted[0] - shift(state[0]))
+        gradient=lambda lifted, state, grads, _: (
+            grads[1] * apply(Op.FAST_EXP, lifted[0] - shift(state[0]))
         ),
     )

@@ -11,35 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from truefold.kernelgen.ir.computation import Computation, access_of
-from truefold.kernelgen.ir.expression import Node, node, walk
-from truefold.kernelgen.ir.monoids import Members, Reduction
+from truefold.kernelgen.ir import ops
+from truefold.kernelgen.ir.computation import Computation, access_of, roots_of
+from truefold.kernelgen.ir.expression import Node, node, placeholder, walk
+from truefold.kernelgen.ir.monoids import Across, Members, Reduction
+from truefold.kernelgen.ir.opcodes import Op
 
 Tensors = tuple[Tensor, ...]
 
-# Every other operation has the name of torch's function.
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
-    "max": torch.fmax,
-    "min": torch.fmin,
-    "rest": torch.fmod,
-    "rint": torch.round,
-    "fast_div": torch.div,
-    "rounded_mul": torch.mul,
-    "fast_exp": torch.exp,
-    "root": torch.sqrt,
-    "detach": torch.detach,
-    "quotient": functools.partial(torch.div, rounding_mode="trunc"),
-}
-
 
 def evaluate(computation: Computation, tensors: Sequence[Tensor]) -> Tensors:
-    """The outputs, which must be contiguous. Loads must be plain: no gather, no condition."""
+    """The outputs, which must be contiguous. Every access is plain, and every fold over a row."""
     sizes, device = computation.sizes, tensors[0].device
     kept = [axis for axis in range(len(sizes)) if axis not in computation.reduced]
     row_sizes = [size if axis in kept else 1 for axis, size in enumerate(sizes)]
     known: dict[Node, Tensor] = {}
-    for each in walk(value for _, value in computation.stores):
+    for each in walk(roots_of(computation.stores)):
         if (number := access_of(each)) is not None:
             access = computation.accesses[number]
             shape = [n if s or not n else 1 for n, s in zip(sizes, access.strides, strict=True)]
@@ -56,19 +43,21 @@ def evaluate(computation: Computation, tensors: Sequence[Tensor]) -> Tensors:
                     shape, access.strides, tensor.storage_offset() + access.offset
                 )
             known[each] = torch.as_tensor(found).to(each.dtype)
-        elif each.op == "number":
+        elif each.op is Op.NUMBER:
             value = computation.numbers[each.detail][0]
             known[each] = torch.full((), value, dtype=each.dtype, device=device)
-        elif each.op == "fold":
-            lifted = _compute(each.args, known, device)
+        elif each.op is Op.FOLD:
+            lifted = compute(each.args, known, device)
             rows = [t.expand(sizes).permute(*kept, *computation.reduced) for t in lifted]
-            state = merge(each.detail, tuple(t.flatten(len(kept)) for t in rows))
+            state = merge(each.detail.reduction, tuple(t.flatten(len(kept)) for t in rows))
             for number, field in enumerate(state):
-                known[node("field", (each,), field.dtype, number)] = field.reshape(row_sizes)
+                known[node(Op.FIELD, (each,), field.dtype, number)] = field.reshape(row_sizes)
     outputs = []
-    for (store, value), spec in zip(computation.stores, computation.outputs, strict=True):
-        per_element = any(computation.accesses[store].strides[a] for a in computation.reduced)
-        (found,) = _compute([value], known, device)
+    for store, spec in zip(computation.stores, computation.outputs, strict=True):
+        per_element = any(
+            computation.accesses[store.access].strides[a] for a in computation.reduced
+        )
+        (found,) = compute([store.value], known, device)
         whole = found.expand(sizes if per_element or spec.sizes == sizes else row_sizes)
         outputs.append(whole.reshape(spec.sizes).to(spec.dtype).contiguous())
     return tuple(outputs)
@@ -78,24 +67,30 @@ def merge(reduction: Reduction, state: Tensors) -> Tensors:
     """The states along the last dim, as one."""
     device = state[0].device
     if not state[0].shape[-1]:
-        return tuple(
-            t.expand(state[0].shape[:-1]) for t in _compute(reduction.identity, {}, device)
-        )
+        return tuple(t.expand(state[0].shape[:-1]) for t in compute(reduction.identity, {}, device))
     a, b = (
-        tuple(node("hole", (), field.dtype, (side, n)) for n, field in enumerate(state))
-        for side in "ab"
+        tuple(placeholder(field.dtype, (side, n)) for n, field in enumerate(state)) for side in "ab"
     )
     if reduction.combine:
         merged = reduction.combine(a, b)
 
         def combine(low: Tensors, high: Tensors) -> Tensors:
-            found = _compute(merged, dict(zip((*a, *b), (*low, *high), strict=True)), device)
+            found = compute(merged, dict(zip((*a, *b), (*low, *high), strict=True)), device)
             return tuple(field.expand(low[0].shape) for field in found)
 
         return by_halves(state, combine)
     assert reduction.fold
-    folded = reduction.fold(a, Members(lambda op, value: node("across", (value,), value.dtype, op)))
-    return tuple(t.squeeze(-1) for t in _compute(folded, dict(zip(a, state, strict=True)), device))
+    known = dict(zip(a, state, strict=True))
+
+    def across(op: Across, value: Node) -> Node:
+        (block,), result = compute([value], known, device), placeholder(value.dtype, len(known))
+        if op.endswith("add"):
+            known[result] = block.sum(-1, keepdim=True, dtype=value.dtype)
+        else:
+            known[result] = (torch.amax if op.startswith("max") else torch.amin)(block, -1, True)
+        return result
+
+    return tuple(t.squeeze(-1) for t in compute(reduction.fold(a, Members(across)), known, device))
 
 
 def by_halves(state: Tensors, combine: Callable[[Tensors, Tensors], Tensors]) -> Tensors:
@@ -109,7 +104,8 @@ def by_halves(state: Tensors, combine: Callable[[Tensors, Tensors], Tensors]) ->
     return functools.reduce(combine, spare[::-1], tuple(field[..., 0] for field in state))
 
 
-def _compute(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> Tensors:
+def compute(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.device) -> Tensors:
+    """The values of pointwise expressions, some of whose nodes are `given`."""
     known = dict(given)
     for each in walk(roots, lambda each: each not in given):
         if each not in known:
@@ -118,13 +114,6 @@ def _compute(roots: Sequence[Node], given: Mapping[Node, Tensor], device: torch.
 
 
 def _step(value: Node, args: Sequence[Tensor], device: torch.device) -> Tensor:
-    if value.op == "const":
+    if value.op is Op.CONST:
         return torch.full((), value.value, dtype=value.dtype, device=device)
-    if value.op in ("cast", "round"):
-        return args[0].to(value.detail or value.dtype).to(value.dtype)
-    if value.op == "across":
-        if value.detail.endswith("add"):
-            return args[0].sum(-1, keepdim=True, dtype=value.dtype)
-        return (torch.amax if value.detail.startswith("max") else torch.amin)(args[0], -1, True)
-    function: Callable[..., Tensor] = _FUNCTIONS.get(value.op) or getattr(torch, value.op)
-    return function(*args)
+    return ops.TABLE[value.op].torch(*ops.with_detail(value, args))

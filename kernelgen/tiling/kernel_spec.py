@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from truefold.kernelgen.ir.expression import Node
+from truefold.kernelgen.ir.computation import Store
 
 ScheduleName = Literal["unrolled", "persistent", "looped", "split", "column"]
 
@@ -55,7 +55,7 @@ class Tile:
         return "split" if self.split else "looped" if self.looped else "persistent"
 
 
-class Step(enum.Enum):
+class StrideKind(enum.Enum):
     """What a kernel may assume of a stride."""
 
     ZERO = enum.auto()
@@ -78,22 +78,25 @@ class Operand:
 
     name: str
     dtype: torch.dtype | None
-    steps: tuple[Step, ...]
+    steps: tuple[StrideKind, ...]
     aligned: bool = False
     peeled: bool = False
     shifted: bool = False
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """`kept` and `reduced` count merged axes; the last two are the feature flags."""
+class KernelSpec:
+    """`kept` and `reduced` count merged axes. `flags` names the features that it may use."""
 
     title: str
-    stores: tuple[tuple[int, Node], ...]
+    stores: tuple[Store, ...]
     operands: tuple[Operand, ...]
     kept: int
     reduced: int
     wide: bool
     tile: Tile
-    tl_reduce: bool
-    propagate_nan: bool
+    flags: frozenset[str]
+
+    @property
+    def tl_reduce(self) -> bool:
+        return "tl_reduce" in self.flags

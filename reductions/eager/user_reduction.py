@@ -24,7 +24,7 @@ from truefold.kernelgen.ir.expression import (
     Number,
     cast,
     const,
-    node,
+    placeholder,
     substitute,
 )
 from truefold.kernelgen.ir.formulas import Row
@@ -172,7 +172,7 @@ class Definition:
     def _traced(
         self, role: str, function: Callable[..., Tensors], kinds: Sequence[torch.dtype]
     ) -> tuple[Callable[..., State], list[torch.dtype]]:
-        holes = [node("hole", (), COMPUTE_TYPES[kind], n) for n, kind in enumerate(kinds)]
+        holes = [placeholder(COMPUTE_TYPES[kind], n) for n, kind in enumerate(kinds)]
         trace = tracing.Trace(torch.device("meta"))
         try:
             with dispatch.unintercepted():
@@ -180,7 +180,7 @@ class Definition:
                 results = [trace.lazy(result) for result in trace.run(function, *args)]
             context = Context(None)
             template = [context.element(result, (context.zero,)) for result in results]
-        except NotFusable as error:
+        except (NotFusable, NoKernel) as error:
             raise NotFusable(f"{self.name}'s {role}: {error}") from None
 
         def filled(*values: Node) -> State:
@@ -215,10 +215,9 @@ class Definition:
             trace.lazy(x, self.name),
             lambda row, value: row.fold(reduction, value, row.position()),
             [(result_sizes(x.shape, dims, keepdim), kind) for kind in kinds],
-            jumps=True,
+            discontinuous=True,
         )
-        with dispatch.unintercepted():
-            return [trace.adopt(result) for result in results]
+        return [trace.derive(result, x) for result in results]
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

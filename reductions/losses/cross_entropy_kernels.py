@@ -11,6 +11,7 @@ from truefold.kernelgen.ir import formulas
 from truefold.kernelgen.ir.computation import Computation, TensorSpec, by_row
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, is_finite, where
 from truefold.kernelgen.ir.formulas import Row
+from truefold.kernelgen.ir.opcodes import Op
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def describe_forward(specs: Sequence[TensorSpec], settings: Settings) -> list[Co
     terms = _Terms("cross_entropy", specs, len(specs) == 3, settings)
     space, row = terms.space, terms.row
     shift, summed = formulas.softmax_terms(row, terms.x)
-    log_sum, chosen = apply("log", summed), terms.at_target(0, specs[0].strides)
+    log_sum, chosen = apply(Op.LOG, summed), terms.at_target(0, specs[0].strides)
     loss = terms.sharp * terms.target_weight * (log_sum - (chosen - shift))
     if terms.smooth is not None:
         # Measured from the target's logit, so that a large common offset does not cancel.
@@ -129,5 +130,5 @@ def _gradient(specs: Sequence[TensorSpec], settings: Settings) -> tuple[Computat
     if terms.smooth is not None:
         each = where(terms.counted, scale * terms.smooth, 0)
         pull, push = pull + each * terms.weight, push + each * terms.all_weights
-    probability = apply("fast_exp", (terms.x - shift) - log_sum)
+    probability = apply(Op.FAST_EXP, (terms.x - shift) - log_sum)
     return terms.space, probability * push - pull

@@ -20,12 +20,13 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from truefold.compat.torch_internals.sharding import shard_of
 from truefold.kernelgen.aten.catalog import Call, Operation, result_sizes
-from truefold.kernelgen.errors import NoKernel
+from truefold.kernelgen.errors import NoGradient, NoKernel
 from truefold.kernelgen.ir import autodiff, formulas, torch_eval
 from truefold.kernelgen.ir.computation import Computation, TensorSpec, by_row, contiguous_strides
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, convert, substitute, where
 from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.monoids import fields_of
+from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.stages import stages
 from truefold.kernelgen.ir.torch_eval import Tensors
 from truefold.reductions.eager import dry_run, eligibility, gradients, plan_cache
@@ -73,16 +74,18 @@ class _Job:
 
     def backward(self, tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
         space, x, results = self._describe([*tensors, *grads])
-        seeds = []
+        seeds, every = [], frozenset(range(len(space.sizes)))
+        domain = every if self.elementwise else every.difference(self.dims)
         for buffer, (value, dtype) in enumerate(results, len(tensors)):
             if dtype.is_floating_point:
                 own = space.inputs[buffer].strides
                 grad = space.load(buffer, own if self.elementwise else by_row(own, self.dims))
-                seeds.append((cast(value, dtype), grad, self.elementwise))
+                seeds.append(autodiff.Seed(cast(value, dtype), grad, domain))
         needed = [not buffer for buffer in range(len(space.inputs))]
         try:
-            found = autodiff.leaf_gradients(space, seeds, needed).get(x, const(0, x.dtype))
-        except autodiff.NoGradient:
+            terms = autodiff.leaf_gradients(space, seeds, needed).get(x, {})
+            found = sum(terms.values(), const(0, x.dtype))
+        except NoGradient:
             # Results are replicated, so each rank can follow its own state back to its shard.
             again = lambda *inputs: self.forward(*inputs, in_torch=True)  # noqa: E731
             mine, *_ = gradients.through_torch(again, tensors, needed[: len(tensors)], grads)
@@ -107,21 +110,19 @@ class _Job:
     ) -> Tensors:
         execute = torch_eval.evaluate if in_torch else _execute
         values = [value for value, _ in results]
-        while (self.groups or not tensors[0].numel()) and (
-            pending := stages(list(enumerate(values)))
-        ):
-            partial = autodiff.blank_copy(space, [], self.title)
+        while (self.groups or not tensors[0].numel()) and (pending := stages(values)):
+            partial = space.blank()
             for field in (field for fold in pending[0] for field in fields_of(fold)):
                 partial.store_rows(field, field.dtype)
             states, loads = iter(execute(partial, tensors)), {}
             for fold in pending[0]:
                 merged = self._merged(fold, tuple(next(states) for _ in fold.args))
-                space = autodiff.blank_copy(space, list(map(TensorSpec.of, merged)), self.title)
+                space = space.blank(list(map(TensorSpec.of, merged)))
                 for field, tensor in zip(fields_of(fold), merged, strict=True):
                     loads[field] = space.load(len(tensors), by_row(tensor.stride(), self.dims))
                     tensors.append(tensor)
             values = substitute(values, loads)
-        if not elementwise and not stages(list(enumerate(values))):
+        if not elementwise and not stages(values):
             space = dataclasses.replace(
                 space, sizes=tuple(result_sizes(space.sizes, self.dims, True))
             )
@@ -131,7 +132,9 @@ class _Job:
 
     def _merged(self, fold: Node, state: Tensors) -> Tensors:
         for group in self.groups:
-            state = torch_eval.merge(fold.detail, tuple(_gathered(field, group) for field in state))
+            state = torch_eval.merge(
+                fold.detail.reduction, tuple(_gathered(field, group) for field in state)
+            )
         return tuple(field.contiguous() for field in state)
 
 
@@ -154,10 +157,8 @@ def _execute(computation: Computation, tensors: Sequence[Tensor]) -> Tensors:
     except NoKernel as refusal:
         dry_run.report(refusal)
         return torch_eval.evaluate(computation, tensors)
-    parts = (computation.inputs, computation.outputs, computation.accesses, computation.numbers)
-    key = (computation.sizes, computation.reduced, tuple(computation.stores), repr(parts))
     runner = plan_cache.recall(
-        (key, device, eligibility.circumstances()),
+        (computation.key(), device, eligibility.circumstances()),
         lambda: plan_cache.prepare([computation], device)[0],
     )
     return runner(*map(Tensor.data_ptr, tensors))
@@ -236,7 +237,7 @@ def cross_entropy(x: DTensor, target: Tensor, weight: Tensor | None, how: Settin
         pulls = formulas.total(row, pull)
         pulled = formulas.total(row, where(pull.eq(0), 0, pull * logit))
         shift, summed = formulas.softmax_terms(row, logit)
-        loss = (shift * pulls - pulled) + apply("log", summed) * pulls
+        loss = (shift * pulls - pulled) + apply(Op.LOG, summed) * pulls
         counted = chosen.ne(space.number(how.ignore_index, torch.int64))
         unknown = counted & ((chosen < 0) | (chosen >= row.count(torch.int64)))
         loss *= where(unknown, torch.nan, const(1, dtype))

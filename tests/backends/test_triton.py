@@ -318,13 +318,13 @@ def test_merging_attentions_heads_makes_no_copy(kernel_device):
 
 
 def test_a_ragged_vocabulary_is_padded_and_still_stored_once(kernel_device, tmp_path):
-    model = nn.Sequential(nn.Embedding(1027, WIDTH), nn.Linear(WIDTH, 1027)).half()
+    model = nn.Sequential(nn.Embedding(4099, WIDTH), nn.Linear(WIDTH, 4099)).half()
     model[1].weight = model[0].weight
-    module = fused(model, torch.ones(2, 3).long(), dims=[TEXT])
-    ids = torch.randint(1027, (3, 2))
+    module = fused(model, torch.ones(2, 3).long(), spec={"archs": ["sm_90"]}, dims=[TEXT])
+    ids = torch.randint(4099, (3, 2))
     check(module, model, ids, rtol=1e-2, atol=1e-2)
-    assert module(ids.to(kernel_device)).stride() == (2 * 1032, 1032, 1)
-    module.load_state_dict({"0.weight": torch.zeros(1027, WIDTH)}, strict=False)
+    assert module(ids.to(kernel_device)).stride() == (2 * 4104, 4104, 1)
+    module.load_state_dict({"0.weight": torch.zeros(4099, WIDTH)}, strict=False)
     assert torch.equal(module(ids.to(kernel_device))[0, 0].cpu(), model[1].bias)
     module.save(tmp_path / "m.tfold")
     assert (tmp_path / "m.tfold").stat().st_size < 1.4 * model[0].weight.nbytes

@@ -7,10 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness.depth import DEEP
 from tests.reductions.checks import SCHEDULES, assert_equal, on_kernel, tensors_of
 from truefold import reductions
-from truefold.kernelgen.aten import pointwise_math
 from truefold.kernelgen.tiling import forcing
 from truefold.reductions.eager import gradients
 
@@ -38,6 +36,10 @@ FUNCTIONS = {
     "columns": lambda x, w, b: x - (x * w).mean(0),
     "everything": lambda x, w, b: (x * w).std(),
     "no_reduction": lambda x, w, b: F.gelu(x * w + b),
+    "mean_over_rows": lambda x, w, b: (x * w).logsumexp(-1).mean(),
+    "rows_of_columns": lambda x, w, b: x.softmax(0).sum(1),
+    "flattened": lambda x, w, b: (x + b).flatten().amax(),
+    "shifted": lambda x, w, b: (x[:, :-1] * w[1:]).log_softmax(-1),
     "detached": lambda x, w, b: (x - x.amax(-1, True).detach()).exp().sum(-1),
 }
 TORCH_BACKWARD = {"rotary": rotary, "product": lambda x, w, b: (x + w).prod(-1)}
@@ -98,44 +100,6 @@ def test_an_index_is_logical_and_sees_torchs_rounding(kernel_device):
     # In bf16 both sums are 256, so they tie.
     x = torch.tensor([0.25, 0.5], device=kernel_device, dtype=torch.bfloat16)
     assert on_kernel(reductions.fuse(lambda x: (x + 256).argmax()), x) == 0
-
-
-POINTWISE = {
-    **{name: getattr(torch, name) for name in pointwise_math.LIBDEVICE if hasattr(torch, name)},
-    **{name: getattr(F, name) for name in ("relu", "elu", "silu", "softplus", "hardtanh", "gelu")},
-    **{name: getattr(torch, name) for name in ("abs", "sign", "sqrt", "sigmoid", "round", "neg")},
-    **{name: getattr(torch, name) for name in ("reciprocal", "isnan", "isinf", "nan_to_num")},
-    **{name: getattr(torch, name) for name in ("maximum", "minimum", "remainder", "logaddexp")},
-    **{name: getattr(torch, name) for name in ("div", "floor_divide", "le", "logical_xor")},
-    "leaky_relu": F.leaky_relu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "clamp": lambda x: x.clamp(-1, 2),
-    "powers": lambda x: x**3 + x**-2 + x**1.5 + 2**x,
-    "lerp": lambda a, b: a.lerp(b, 0.7),
-    "in_place": lambda a, b: (a * 2).addcmul_(a, b, value=3).masked_fill_(a < 0, 1),
-}
-BINARY = "atan2 fmod pow maximum minimum remainder logaddexp div floor_divide le logical_xor lerp"
-
-
-@pytest.mark.parametrize("name", sorted(POINTWISE) if DEEP else ["gelu", "remainder", "powers"])
-def test_pointwise_functions_at_their_kinks(kernel_device, name):
-    values = torch.tensor([-100, -2.5, -1, -0.0, 0.3, 1, 2, 100, torch.inf, torch.nan]).double()
-    a, b = torch.cartesian_prod(values, values).to(kernel_device).unbind(1)
-    args = (a, b) if name in (*BINARY.split(), "in_place") else (a,)
-    function = POINTWISE[name]
-    fused = reductions.fuse(lambda *args: function(*args))
-    usual = a.isfinite() & b.isfinite()
-    checked = usual if name in ("gelu", "gelu_tanh", "floor_divide") else ...
-    torch.testing.assert_close(
-        on_kernel(fused, *args)[checked], function(*args)[checked], equal_nan=True
-    )
-    args = [arg[usual].requires_grad_() for arg in args]
-    if name != "floor_divide" and (theirs := function(*args)).requires_grad:
-        expected = torch.autograd.grad(theirs.sum(), args)
-        found = torch.autograd.grad(fused(*args).sum(), args, allow_unused=True)
-        for mine, other in zip(found, expected, strict=True):
-            mine = torch.zeros_like(other) if mine is None else mine
-            torch.testing.assert_close(mine[other.isfinite()], other[other.isfinite()])
 
 
 def test_integers_wrap_and_promote_as_in_torch(kernel_device):
@@ -199,15 +163,13 @@ WEIGHT = torch.ones(4)
     [
         (lambda x: x @ x.t(), "cannot fuse mm"),
         (lambda x: x.cumsum(1).sum(1), "cannot fuse cumsum"),
-        (lambda x: x.softmax(0).sum(1), r"cannot fuse _softmax over dims \[0\]"),
-        (lambda x: x.sum(1).amax(0), "cannot fuse sum over dims"),
         (lambda x: x.sum(0, True) + x.sum(1, True), "cannot fuse sum over dims"),
         (lambda x: x.add_(1), "cannot fuse add_: it writes to an input"),
         (lambda x: x if x.sum() > 0 else -x, "cannot fuse _local_scalar_dense"),
         (lambda x: (x * WEIGHT).sum(1), "cannot fuse mul: it uses a tensor from outside"),
-        (lambda x: (x + 1).flatten().sum(), "merges dims"),
+        (lambda x: (x + 1).flatten()[1:].sum(), "merges dims"),
         (lambda x: torch.rand_like(x).sum(), "cannot fuse rand_like"),
-        (lambda x: (x, x[0]), "outputs of shapes"),
+        (lambda x: (x + 1, x[0] + 1), "outputs of shapes"),
         (lambda x: 3, "must return a tensor"),
     ],
 )

@@ -75,8 +75,8 @@ def test_offsets_past_32_bits_are_wide():
 
 @pytest.mark.parametrize("forced", ["looped", "split", "column"])
 def test_wide_kernels_are_right(kernel_device, form, forced, monkeypatch):
-    for module in ("computation", "layout"):
-        monkeypatch.setattr(f"truefold.reductions.{module}.INT32_LIMIT", 0)
+    for module in ("ir.computation", "tiling.layout"):
+        monkeypatch.setattr(f"truefold.kernelgen.{module}.INT32_LIMIT", 0)
     x = torch.randint(5, (3, 45), device=kernel_device).float()
     with forcing.forced(forced):
         assert "tl.int64" in reductions.explain(reductions.sum, x, 1).source

@@ -15,6 +15,7 @@ from truefold.kernelgen.ir import formulas, monoids
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, settled, where
 from truefold.kernelgen.ir.formulas import Row
+from truefold.kernelgen.ir.opcodes import Op
 from truefold.reductions.losses.head.problem import Settings
 
 Specs = Mapping[str, TensorSpec]
@@ -169,10 +170,10 @@ class _Terms:
         if not cap:
             return settled(linear * self.number(1 / temperature)), const(1, self.dtype)
         if self._settings.dtype is self.dtype:
-            tanh = apply("tanh", linear * self.number(1 / cap))
+            tanh = apply(Op.TANH, linear * self.number(1 / cap))
         else:
             # A fifth of the instructions, and still far finer than 16-bit logits are.
-            tanh = 1 - apply("fast_div", 2, apply("fast_exp", linear * self.number(2 / cap)) + 1)
+            tanh = 1 - apply(Op.FAST_DIV, 2, apply(Op.FAST_EXP, linear * self.number(2 / cap)) + 1)
         return settled(tanh * self.number(cap / temperature)), 1 - tanh * tanh
 
     def statistics(self) -> dict[str, Node]:
@@ -180,14 +181,14 @@ class _Terms:
         peak, shift, summed = self._row.fold(monoids.exponentials(self.dtype), logit)
         # A rank's part of a row may be masked whole. Its log-sum is then -inf, and merges.
         summed = where(peak.eq(torch.inf), torch.nan, summed)
-        log_sum, picked = apply("log", summed), self["gathered"] + self.get("target_bias", 0)
+        log_sum, picked = apply(Op.LOG, summed), self["gathered"] + self.get("target_bias", 0)
         here = (self._column >= 0) & (self._column < self._row.count(torch.int64))
         found = {"picked": where(here, picked, 0), "shift": shift, "log_sum": log_sum}
         if self._settings.smoothing:
             found["logit_sum"] = self.total(self.get("class_weight") * logit)
         if self._settings.entropy:
-            gap = apply("max", logit - shift, _NEGLIGIBLE)
-            found["entropy"] = log_sum - self.total(apply("fast_exp", gap) * gap) / summed
+            gap = apply(Op.FMAX, logit - shift, _NEGLIGIBLE)
+            found["entropy"] = log_sum - self.total(apply(Op.FAST_EXP, gap) * gap) / summed
         return found
 
     def gradient(self, found: Mapping[str, Node]) -> Node:
@@ -210,11 +211,11 @@ class _Terms:
             logit, slope = self.activate(linear)
             log_prob, all_push = (logit - shift) - log_sum, push
             if "entropy_grad" in self._names:
-                surprise = apply("max", log_prob, _NEGLIGIBLE) + found["entropy"]
+                surprise = apply(Op.FMAX, log_prob, _NEGLIGIBLE) + found["entropy"]
                 all_push -= seed("entropy_grad") * surprise
             if settings.smoothing:
                 pull += of_loss * self.smoothness * class_weight
-            return (apply("fast_exp", log_prob) * all_push - pull) * slope
+            return (apply(Op.FAST_EXP, log_prob) * all_push - pull) * slope
 
         # The target's logit is the one that the statistics saw. Computed again it may round the
         # other way, and where its probability is nearly 1, that would be all of its gradient.

@@ -1,0 +1,43 @@
+"""Several plans over the same buffers, as one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from truefold.kernelgen.families.launches import Plan
+from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
+from truefold.kernelgen.tiling.heuristics import ceil_div
+
+_ALIGNMENT = 256
+
+
+def chained(computation: Computation, plans: Sequence[Plan]) -> Plan:
+    """`plans` in order. Outputs that they have beyond `computation`'s are kept in the scratch."""
+    outputs = tuple(computation.outputs)
+    temporaries = max((plan.outputs for plan in plans), key=len)[len(outputs) :]
+    if len(plans) == 1 and not temporaries:
+        return plans[0]
+    scratch, starts = len(computation.inputs) + len(outputs), [0]
+    for spec in temporaries:
+        starts.append(starts[-1] + _padded(_extent(spec)))
+    end, launches = starts.pop(), []
+    for plan in plans:
+        places = [*starts[: len(plan.outputs) - len(outputs)], end]
+        end += _padded(plan.scratch_bytes)
+        for launch in plan.launches:
+            pointers = tuple(
+                (buffer, at) if buffer < scratch else (scratch, places[buffer - scratch] + at)
+                for buffer, at in launch.pointers
+            )
+            launches.append(dataclasses.replace(launch, pointers=pointers))
+    return Plan(plans[len(computation.zeroed)].schedule, outputs, end, tuple(launches))
+
+
+def _extent(spec: TensorSpec) -> int:
+    last = sum((n - 1) * stride for n, stride in zip(spec.sizes, spec.strides, strict=True))
+    return (last + 1) * ITEM_BYTES[spec.dtype]
+
+
+def _padded(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,48 @@
+"""The family of the row kernel: every fold is over the reduced axes, or the serial one."""
+
+from __future__ import annotations
+
+from truefold.kernelgen.emit import row_kernel
+from truefold.kernelgen.emit.expanding import Flags, flags_in_force
+from truefold.kernelgen.families.launches import Plan, launch_of
+from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
+from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, partial_states, stages
+from truefold.kernelgen.tiling import forcing
+from truefold.kernelgen.tiling.heuristics import Workload, ceil_div
+from truefold.kernelgen.tiling.layout import Layout, lay_out
+from truefold.kernelgen.tiling.operands import spec_of
+
+
+def plan(computation: Computation, processors: int) -> Plan:
+    flags, layout = flags_in_force(), lay_out(computation)
+    tile, splits = forcing.choose(layout, _workload(computation, layout, flags), processors)
+    named, offsets = {}, [0]
+    if tile.split:
+        steps = ceil_div(layout.length, tile.lanes * tile.unroll)
+        named["steps"] = ceil_div(steps, splits)
+        named["splits"] = splits = ceil_div(steps, named["steps"])
+        for fold, field in partial_states(computation.stores):
+            section = layout.rows * splits * ITEM_BYTES[fold.args[field].dtype]
+            offsets.append(offsets[-1] + ceil_div(section, 16) * 16)
+    launches = []
+    for kernel in row_kernel.generate(spec_of(computation, layout, tile, flags)):
+        grid = (ceil_div(layout.rows, kernel.rows), splits if kernel.per_split else 1, 1)
+        launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
+    return Plan(tile.schedule, tuple(computation.outputs), offsets[-1], tuple(launches))
+
+
+def _workload(computation: Computation, layout: Layout, flags: Flags) -> Workload:
+    groups = stages(roots_of(computation.stores))
+    folds = [fold for stage in groups for fold in stage]
+    row = computation.real(computation.reduced)
+    elementwise = [each for each in computation.stores if computation.store_axes(each) & row]
+    with_the_fold = len(groups) == 1 and layout.across_rows(layout.leader)
+    return Workload(
+        stages=len(groups),
+        stores_elements=bool(elementwise) and not (with_the_fold and need_no_fold(elementwise)),
+        state_bytes=sum(ITEM_BYTES[arg.dtype] for fold in folds for arg in fold.args),
+        lane_by_lane=is_lane_by_lane(computation.stores, "tl_reduce" in flags),
+        crosswise=any(
+            layout.is_dense(each.access, axis) for each in elementwise for axis in layout.kept[:1]
+        ),
+    )

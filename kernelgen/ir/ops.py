@@ -1,0 +1,482 @@
+"""The table of operations: each one's Triton form, torch form, derivative and rule for types.
+
+Nothing else knows what an operation means. The writer of Triton, the evaluator, autodiff and
+the ATen front end each read their column, and the tests hold the columns to each other.
+In a derivative, `g` is the result's gradient and `y` the result.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from truefold.kernelgen.errors import NoGradient
+from truefold.kernelgen.ir import expansions as ex
+from truefold.kernelgen.ir.expression import (
+    Node,
+    apply,
+    cast,
+    const,
+    is_finite,
+    is_inf,
+    is_nan,
+    where,
+)
+from truefold.kernelgen.ir.op_info import APPROXIMATE, Derivative, Either, Form, OpInfo, Typing
+from truefold.kernelgen.ir.opcodes import Op
+
+FLOAT = Typing("floats")
+ARITHMETIC = Typing("any")
+CHOICE = Typing("any", scalars="converted")
+STEP = Typing("any", scalars="converted", discontinuous=True)
+ROUNDED_DIVISION = Typing("any", discontinuous=True)
+COMPARISON = Typing("any", "promoted", "converted", discontinuous=True)
+LOGICAL = Typing("any", "bool", discontinuous=True)
+BITWISE = Typing("integers")
+
+_exp, _log, _rsqrt = (functools.partial(apply, op) for op in (Op.EXP, Op.LOG, Op.RSQRT))
+_TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
+# One instruction, where a conversion and back takes two, the first on the slow unit.
+_NARROW_TO_BF16 = (
+    'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], '
+    "tl.float32, True, 1)"
+)
+_NARROW = "{0}.to({detail}).to({type})"
+
+
+def no_gradient(g: Node, y: Node, *operands: Any) -> list[None]:
+    """The derivative of what autograd does not follow."""
+    return [None] * len(y.args)
+
+
+def left_to_torch(g: Node, y: Node, *operands: Any) -> list[None]:
+    """The derivative of what only torch's autograd can follow, or refuse."""
+    raise NoGradient
+
+
+def _flat(g: Node, y: Node, *operands: Any) -> list[Node]:
+    return [const(0, g.dtype)] * len(y.args)
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _overwritten(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    result = old.clone()
+    result.detach().copy_(new.detach())
+    return result
+
+
+def _like(y: Node, op: Op, *operands: Node) -> Node:
+    """`op`, approximated if `y` is."""
+    return apply(op, *operands, detail=y.detail)
+
+
+def _like_torch(name: str, triton: Form, derivative: Derivative, typing: Typing) -> OpInfo:
+    """An operation that has this name in torch and in ATen."""
+    return OpInfo(triton, getattr(torch, name), derivative, typing, aten=(name,))
+
+
+def _libdevice(name: str, gradient: Callable[[Node, Node, Node], Node]) -> OpInfo:
+    """A function of one float that has this name in libdevice too."""
+    return _like_torch(name, f"libdevice.{name}({{0}})", lambda *a: (gradient(*a),), FLOAT)
+
+
+def _to_whole(name: str, function: str) -> OpInfo:
+    return _like_torch(name, Either("float", f"libdevice.{function}({{0}})", _same), _flat, STEP)
+
+
+def _comparison(name: str, symbol: str) -> OpInfo:
+    return _like_torch(name, f"{{0}} {symbol} {{1}}", no_gradient, COMPARISON)
+
+
+def _bitwise(name: str, symbol: str) -> OpInfo:
+    function, aten = getattr(torch, f"bitwise_{name}"), (f"bitwise_{name}", f"__{name}__")
+    return OpInfo(f"{{0}} {symbol} {{1}}", function, no_gradient, BITWISE, aten)
+
+
+def _logical(op: Op) -> OpInfo:
+    name = f"logical_{op.name.lower()}"
+    return _like_torch(name, functools.partial(apply, op), no_gradient, LOGICAL)
+
+
+def _extremum(name: str, beats: Callable[[Node, Node], Node]) -> OpInfo:
+    """`maximum` or `minimum`, which keep a NaN, and halve the gradient of a tie."""
+
+    def derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+        share = where(a.eq(b), g * 0.5, g)
+        return [where(beats(b, a), 0, share), where(beats(a, b), 0, share)]
+
+    of_floats = Either(
+        "tl_propagate_nan",
+        f"tl.{name}({{0}}, {{1}}, propagate_nan=tl.PropagateNan.ALL)",
+        lambda a, b: where(beats(a, b) | is_nan(a), a, b),
+    )
+    form = Either("float", of_floats, f"tl.{name}({{0}}, {{1}})")
+    return _like_torch(name, form, derivative, CHOICE)
+
+
+def _power_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    by_base = where(b.eq(0), 0, g * (b * apply(Op.POW, a, b - 1)))
+    return [by_base, g * where(a.eq(0) & (b >= 0), 0, y * _log(a))]
+
+
+def _atan2_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    scale = where((a * a + b * b).eq(0), 0, 1 / (a * a + b * b))
+    return [g * b * scale, -g * a * scale]
+
+
+def _rounded_division(mode: str, form: Form, derivative: Derivative = _flat) -> OpInfo:
+    """The detail is the type to which each step is rounded."""
+
+    def in_torch(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return torch.div(a.to(dtype), b.to(dtype), rounding_mode=mode).to(a.dtype)
+
+    return OpInfo(form, in_torch, derivative, ROUNDED_DIVISION)
+
+
+TABLE: dict[Op, OpInfo] = {
+    # Types, and what autograd sees. The detail of the first three is a type.
+    Op.CAST: OpInfo(
+        "{0}.to({type})", torch.Tensor.to, lambda g, y, x, _: [cast(g, x.dtype)], ARITHMETIC
+    ),
+    Op.BITCAST: OpInfo("{0}.to({type}, bitcast=True)", torch.Tensor.view, no_gradient, STEP),
+    Op.NARROW: OpInfo(
+        Either("bf16", Either("tl_inline_asm", _NARROW_TO_BF16, _NARROW), _NARROW),
+        lambda x, dtype: x.to(dtype).to(x.dtype),
+        lambda g, y, x, _: [g],
+        ARITHMETIC,
+    ),
+    Op.DETACH: OpInfo(_same, torch.detach, no_gradient, CHOICE),
+    Op.OPAQUE: OpInfo(_same, _same, left_to_torch, CHOICE),
+    # A write under no_grad. The value is the new one, and the gradient goes to the old.
+    Op.OVERWRITE: OpInfo(lambda old, new: new, _overwritten, lambda g, *_: [g, None], CHOICE),
+    # Arithmetic.
+    Op.ADD: OpInfo("{0} + {1}", torch.add, lambda g, y, a, b: [g, g], ARITHMETIC),
+    Op.SUB: OpInfo("{0} - {1}", torch.sub, lambda g, y, a, b: [g, -g], ARITHMETIC),
+    Op.MUL: _like_torch("mul", "{0} * {1}", lambda g, y, a, b: [g * b, g * a], ARITHMETIC),
+    # A product that the compiler may not contract with an addition.
+    Op.ROUNDED_MUL: OpInfo(
+        "libdevice.mul_rn({0}, {1})", torch.mul, lambda g, y, a, b: [g * b, g * a], FLOAT
+    ),
+    Op.NEG: _like_torch("neg", operator.neg, lambda g, y, x: [-g], ARITHMETIC),
+    Op.ABS: _like_torch(
+        "abs",
+        Either("float", "libdevice.abs({0})", lambda x: where(x < 0, 0 - x, x)),
+        lambda g, y, x: [g * ex.sign(x)],
+        ARITHMETIC,
+    ),
+    Op.SIGN: OpInfo(ex.sign, torch.sign, _flat, STEP, aten=("sign", "sgn")),
+    Op.DIV: OpInfo(
+        "libdevice.div_rn({0}, {1})",
+        torch.div,
+        lambda g, y, a, b: [_like(y, Op.DIV, g, b), -g * _like(y, Op.DIV, y, b)],
+        FLOAT,
+        fast_approx=functools.partial(apply, Op.FAST_DIV),
+    ),
+    # Within 2 ulps in fp32.
+    Op.FAST_DIV: OpInfo(
+        "{0} / {1}",
+        torch.div,
+        lambda g, y, a, b: [apply(Op.FAST_DIV, g, b), -g * apply(Op.FAST_DIV, y, b)],
+        FLOAT,
+    ),
+    Op.RECIPROCAL: _like_torch(
+        "reciprocal", lambda x: 1 / x, lambda g, y, x: [-g * (y * y)], FLOAT
+    ),
+    # Both of these round toward zero.
+    Op.QUOTIENT: OpInfo(
+        "{0} // {1}", functools.partial(torch.div, rounding_mode="trunc"), no_gradient, BITWISE
+    ),
+    Op.REST: OpInfo("{0} % {1}", torch.fmod, no_gradient, BITWISE),
+    Op.TRUNC_DIV: _rounded_division("trunc", ex.trunc_div),
+    Op.FLOOR_DIV: _rounded_division("floor", ex.floor_div),
+    Op.FLOOR_DIVIDE: _rounded_division("floor", ex.floor_div, left_to_torch),
+    Op.FMOD: _like_torch(
+        "fmod",
+        Either("float", "libdevice.fmod({0}, {1})", "{0} % {1}"),
+        lambda g, y, a, b: [g, -g * ex.trunc_div(a, b, a.dtype)],
+        STEP,
+    ),
+    Op.REMAINDER: _like_torch(
+        "remainder", ex.remainder, lambda g, y, a, b: [g, -g * ex.floor_div(a, b, a.dtype)], STEP
+    ),
+    Op.ADD_SCALED: OpInfo(
+        lambda a, b, alpha: a + b * alpha,
+        lambda a, b, alpha: a + b * alpha,
+        lambda g, y, a, b, alpha: [g, g * alpha, None],
+        ARITHMETIC,
+    ),
+    Op.ADDCMUL: OpInfo(
+        lambda x, a, b, value: x + value * (a * b),
+        lambda x, a, b, value: x + value * (a * b),
+        lambda g, y, x, a, b, value: [g, g * (b * value), g * (a * value), None],
+        ARITHMETIC,
+        aten=("addcmul",),
+    ),
+    Op.ADDCDIV: OpInfo(
+        lambda x, a, b, value: x + value * (a / b),
+        lambda x, a, b, value: x + value * (a / b),
+        lambda g, y, x, a, b, value: [g, g * (value / b), -g * (value * a / (b * b)), None],
+        FLOAT,
+        aten=("addcdiv",),
+    ),
+    Op.LERP: _like_torch(
+        "lerp", ex.lerp, lambda g, y, a, b, w: [g * (1 - w), g * w, g * (b - a)], FLOAT
+    ),
+    Op.CEIL: _to_whole("ceil", "ceil"),
+    Op.FLOOR: _to_whole("floor", "floor"),
+    Op.TRUNC: _to_whole("trunc", "trunc"),
+    Op.ROUND: _to_whole("round", "rint"),
+    # Comparisons and bits.
+    Op.LT: _comparison("lt", "<"),
+    Op.LE: _comparison("le", "<="),
+    Op.GT: _comparison("gt", ">"),
+    Op.GE: _comparison("ge", ">="),
+    Op.EQ: _comparison("eq", "=="),
+    Op.NE: _comparison("ne", "!="),
+    Op.ISNAN: _like_torch("isnan", is_nan, no_gradient, COMPARISON),
+    Op.ISINF: _like_torch("isinf", is_inf, no_gradient, COMPARISON),
+    Op.AND: _bitwise("and", "&"),
+    Op.OR: _bitwise("or", "|"),
+    Op.XOR: _bitwise("xor", "^"),
+    Op.NOT: _like_torch(
+        "bitwise_not", Either("bool", "{0} == 0", "{0} ^ -1"), no_gradient, BITWISE
+    ),
+    Op.LOGICAL_AND: _logical(Op.AND),
+    Op.LOGICAL_OR: _logical(Op.OR),
+    Op.LOGICAL_XOR: _logical(Op.XOR),
+    Op.LOGICAL_NOT: _logical(Op.NOT),
+    # By less than the type's width. The right shift is of a number that is not negative.
+    Op.SHIFT_LEFT: OpInfo("{0} << {1}", torch.bitwise_left_shift, no_gradient, BITWISE),
+    Op.SHIFT_RIGHT: OpInfo("{0} >> {1}", torch.bitwise_right_shift, no_gradient, BITWISE),
+    # Choices.
+    Op.WHERE: OpInfo(
+        "tl.where({0}, {1}, {2})",
+        torch.where,
+        lambda g, y, test, a, b: [None, where(test, g, 0), where(test, 0, g)],
+        CHOICE,
+    ),
+    Op.MAXIMUM: _extremum("maximum", operator.gt),
+    Op.MINIMUM: _extremum("minimum", operator.lt),
+    # One instruction on every Triton, which may pass over a NaN.
+    Op.FMAX: OpInfo("tl.maximum({0}, {1})", torch.fmax, left_to_torch, CHOICE),
+    Op.FMIN: OpInfo("tl.minimum({0}, {1})", torch.fmin, left_to_torch, CHOICE),
+    Op.CLAMP: OpInfo(
+        ex.clamp,
+        torch.clamp,
+        lambda g, y, x, low, high: [
+            where((x >= low) & (x <= high), g, 0),
+            where((x < low) & (low < high), g, 0),
+            where((x > high) | (high < low), g, 0),
+        ],
+        CHOICE,
+    ),
+    Op.CLAMP_MIN: _like_torch(
+        "clamp_min",
+        ex.clamp_min,
+        lambda g, y, x, low: [where(x >= low, g, 0), where(x < low, g, 0)],
+        CHOICE,
+    ),
+    Op.CLAMP_MAX: _like_torch(
+        "clamp_max",
+        ex.clamp_max,
+        lambda g, y, x, high: [where(x <= high, g, 0), where(x > high, g, 0)],
+        CHOICE,
+    ),
+    Op.NAN_TO_NUM: OpInfo(
+        ex.nan_to_num,
+        lambda x, nan, high, low: torch.where(
+            x.isnan(), nan, torch.where(x.isinf(), torch.where(x > 0, high, low), x)
+        ),
+        lambda g, y, x, *_: [g * cast(is_finite(x), g.dtype), None, None, None],
+        STEP,
+    ),
+    # Powers, exponentials and logarithms.
+    Op.SQRT: _like_torch("sqrt", "libdevice.sqrt_rn({0})", lambda g, y, x: [g / (y * 2)], FLOAT),
+    Op.RSQRT: _libdevice("rsqrt", lambda g, y, x: g * -0.5 * (y * y * y)),
+    Op.POW: OpInfo(
+        "libdevice.pow({0}, {1})",
+        torch.pow,
+        _power_derivative,
+        Typing("floats", scalars="converted"),
+    ),
+    # The detail is the exponent.
+    Op.POW_CONST: OpInfo(
+        ex.power,
+        torch.pow,
+        lambda g, y, x, n: [g * (ex.power(x, n - 1) * n) if n else const(0, g.dtype)],
+        ARITHMETIC,
+    ),
+    # As a norm takes them: the gradient at zero is zero.
+    Op.NORM_SQRT: OpInfo(
+        functools.partial(apply, Op.SQRT),
+        torch.sqrt,
+        lambda g, y, x: [where(y.eq(0), 0, g / (y * 2))],
+        FLOAT,
+    ),
+    Op.NORM_POW: OpInfo(
+        functools.partial(apply, Op.POW),
+        torch.pow,
+        lambda g, y, a, b: [where(a.eq(0), 0, g * (b * apply(Op.POW, a, b - 1))), None],
+        FLOAT,
+    ),
+    Op.EXP: OpInfo(
+        "libdevice.exp({0})",
+        torch.exp,
+        lambda g, y, x: [g * y],
+        FLOAT,
+        aten=("exp",),
+        fast_approx=functools.partial(apply, Op.FAST_EXP),
+    ),
+    Op.FAST_EXP: OpInfo(
+        Either("fp32", "tl.exp({0})", _exp), torch.exp, lambda g, y, x: [g * y], FLOAT
+    ),
+    Op.EXP2: _libdevice("exp2", lambda g, y, x: g * y * math.log(2)),
+    Op.EXPM1: _libdevice("expm1", lambda g, y, x: g * (y + 1)),
+    Op.LOG: _libdevice("log", lambda g, y, x: g / x),
+    Op.LOG2: _libdevice("log2", lambda g, y, x: g / (x * math.log(2))),
+    Op.LOG10: _libdevice("log10", lambda g, y, x: g / (x * math.log(10))),
+    Op.LOG1P: _libdevice("log1p", lambda g, y, x: g / (x + 1)),
+    Op.LOGADDEXP: _like_torch(
+        "logaddexp",
+        ex.logaddexp,
+        lambda g, y, a, b: [g / (_exp(b - a) + 1), g / (_exp(a - b) + 1)],
+        FLOAT,
+    ),
+    Op.XLOGY: _like_torch(
+        "xlogy",
+        ex.xlogy,
+        lambda g, y, a, b: [where(a.eq(0) & (b <= 0), 0, ex.xlogy(g, b)), g * a / b],
+        Typing("floats", scalars="converted"),
+    ),
+    Op.ENTR: OpInfo(
+        ex.entr,
+        torch.special.entr,
+        lambda g, y, x: [g * -(_log(x) + 1)],
+        FLOAT,
+        aten=("special_entr",),
+    ),
+    Op.ERF: _libdevice("erf", lambda g, y, x: _exp(-(x * x)) * _TWO_OVER_ROOT_PI * g),
+    Op.ERFC: _libdevice("erfc", lambda g, y, x: _exp(-(x * x)) * -_TWO_OVER_ROOT_PI * g),
+    # Trigonometry.
+    Op.SIN: _libdevice("sin", lambda g, y, x: g * apply(Op.COS, x)),
+    Op.COS: _libdevice("cos", lambda g, y, x: -g * apply(Op.SIN, x)),
+    Op.TAN: _libdevice("tan", lambda g, y, x: g * (y * y + 1)),
+    Op.ASIN: _libdevice("asin", lambda g, y, x: g * _rsqrt(1 - x * x)),
+    Op.ACOS: _libdevice("acos", lambda g, y, x: -g * _rsqrt(1 - x * x)),
+    Op.ATAN: _libdevice("atan", lambda g, y, x: g / (x * x + 1)),
+    Op.ATAN2: _like_torch(
+        "atan2",
+        "libdevice.atan2({0}, {1})",
+        _atan2_derivative,
+        Typing("floats", scalars="converted"),
+    ),
+    Op.SINH: _libdevice("sinh", lambda g, y, x: g * apply(Op.COSH, x)),
+    Op.COSH: _libdevice("cosh", lambda g, y, x: g * apply(Op.SINH, x)),
+    Op.TANH: _libdevice("tanh", lambda g, y, x: g * (1 - y * y)),
+    Op.ASINH: _libdevice("asinh", lambda g, y, x: g * _rsqrt(x * x + 1)),
+    Op.ACOSH: _libdevice("acosh", lambda g, y, x: g * _rsqrt(x * x - 1)),
+    Op.ATANH: _libdevice("atanh", lambda g, y, x: g / (1 - x * x)),
+    # Activations.
+    Op.RELU: _like_torch(
+        "relu", lambda x: where(x <= 0, 0, x), lambda g, y, x: [where(x <= 0, 0, g)], CHOICE
+    ),
+    Op.LEAKY_RELU: OpInfo(
+        lambda x, slope: where(x > 0, x, x * slope),
+        lambda x, slope: F.leaky_relu(x, slope.item()),
+        lambda g, y, x, slope: [where(x > 0, g, g * slope), None],
+        FLOAT,
+        aten=("leaky_relu",),
+    ),
+    Op.ELU: OpInfo(
+        ex.elu,
+        lambda x, *numbers: torch.ops.aten.elu(x, *(each.item() for each in numbers)),
+        lambda g, y, x, alpha, scale, rate: [
+            g * scale * where(x <= 0, alpha * rate * _exp(x * rate), 1),
+            *[None] * 3,
+        ],
+        FLOAT,
+        aten=("elu",),
+    ),
+    Op.HARDTANH: OpInfo(
+        ex.clamp,
+        lambda x, low, high: F.hardtanh(x, low.item(), high.item()),
+        lambda g, y, x, low, high: [where((x <= low) | (x >= high), 0, g), None, None],
+        ARITHMETIC,
+        aten=("hardtanh",),
+    ),
+    Op.HARDSIGMOID: OpInfo(
+        lambda x: ex.hard_ramp(x) * (1 / 6),
+        F.hardsigmoid,
+        lambda g, y, x: [where((x > -3) & (x < 3), g * (1 / 6), 0)],
+        FLOAT,
+        aten=("hardsigmoid",),
+    ),
+    Op.HARDSWISH: OpInfo(
+        lambda x: x * ex.hard_ramp(x) * (1 / 6),
+        F.hardswish,
+        lambda g, y, x: [where(x <= -3, 0, where(x < 3, g * (x * (1 / 3) + 0.5), g))],
+        FLOAT,
+        aten=("hardswish",),
+    ),
+    Op.SOFTPLUS: OpInfo(
+        ex.softplus,
+        lambda x, beta, threshold: F.softplus(x, beta.item(), threshold.item()),
+        lambda g, y, x, beta, threshold: [
+            where(x * beta > threshold, g, g * ex.sigmoid(x * beta)),
+            *[None] * 2,
+        ],
+        FLOAT,
+        aten=("softplus",),
+    ),
+    Op.SIGMOID: OpInfo(
+        ex.sigmoid,
+        torch.sigmoid,
+        lambda g, y, x: [g * (1 - y) * y],
+        FLOAT,
+        aten=("sigmoid",),
+        fast_approx=ex.fast_sigmoid,
+    ),
+    Op.LOG_SIGMOID: OpInfo(
+        ex.log_sigmoid,
+        F.logsigmoid,
+        lambda g, y, x: [g * ex.sigmoid(-x)],
+        FLOAT,
+        aten=("log_sigmoid",),
+    ),
+    Op.SILU: OpInfo(
+        lambda x: x / (_exp(-x) + 1),
+        F.silu,
+        lambda g, y, x: [g * (s := _like(y, Op.SIGMOID, x)) * (x * (1 - s) + 1)],
+        FLOAT,
+        aten=("silu",),
+        fast_approx=lambda x: x * ex.fast_sigmoid(x),
+    ),
+    Op.GELU: OpInfo(
+        lambda x: x * ex.normal_cdf(x), F.gelu, lambda g, y, x: [g * ex.gelu_slope(x)], FLOAT
+    ),
+    Op.GELU_TANH: OpInfo(
+        lambda x: x * ex.sigmoid(ex.gelu_logit(x)),
+        functools.partial(F.gelu, approximate="tanh"),
+        lambda g, y, x: [g * ex.gelu_tanh_slope(x, _like(y, Op.SIGMOID, ex.gelu_logit(x)))],
+        FLOAT,
+        fast_approx=lambda x: x * ex.fast_sigmoid(ex.gelu_logit(x)),
+    ),
+}
+
+
+def with_detail(value: Node, operands: Any) -> list[Any]:
+    """What a row's functions are called with, for `value`."""
+    return (
+        [*operands]
+        if value.detail is None or value.detail is APPROXIMATE
+        else [*operands, value.detail]
+    )
