@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from truefold.backends.compiler.graph import flat, signatures
+from truefold.backends.compiler.graph import flat, signatures, traits
 from truefold.backends.runtime.backend import (
     BACKENDS,
     Backend,
@@ -110,6 +111,12 @@ def lower(
     cls = BACKENDS.get(backend)
     stand_in = _stand_in(backend)
     exported_on = flat.device_of(programs)
+    if training := traits.training_operators(programs):
+        warnings.warn(
+            f"the model was exported in training mode, so it keeps its {', '.join(training)}; "
+            "call model.eval() before export if it is for inference",
+            stacklevel=2,
+        )
     programs = {name: flat.functional(each) for name, each in programs.items()}
     described = {name: signatures.describe(each, exported_on) for name, each in programs.items()}
 
@@ -121,7 +128,8 @@ def lower(
     if available:
         device = indexed(device)
         processed = _placed(processed, device)
-    header = tfold.Header(backend, _device(cls, exported_on).type, spec, described)
+    kind, custom = _device(cls, exported_on).type, traits.custom_operators(programs)
+    header = tfold.Header(backend, kind, spec, described, bool(training), custom)
     module = LoweredModule(header, processed, device, stand_in)
     if available:
         module.prepare()

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from truefold.backends.compiler.errors import LoweringError
-from truefold.backends.compiler.graph import block_writer, flat, normalize
+from truefold.backends.compiler.graph import block_writer, flat, normalize, traits
 from truefold.backends.runtime.backend import MethodCompileSpec
 from truefold.compat.torch_internals.graphs import export
 
@@ -49,7 +49,8 @@ def preprocess(
         methods[name] = block_writer.write(graph, context)
     if context.problems:
         raise LoweringError(context.problems)
-    return {"weights": context.weights, "methods": methods}
+    sources = traits.weight_sources(programs, context.weights)
+    return {"weights": context.weights, "methods": methods, "sources": sources}
 
 
 def check_keys(backend: str, spec: MethodCompileSpec, known: Collection[str]) -> None:

@@ -141,12 +141,8 @@ def test_the_conformance_suite_catches_a_faulty_backend(name, fault):
     assert not report and f"perceptron: {check}" in report.failed
 
 
-@torch.library.custom_op("truefold_test::secret", mutates_args=())
-def secret(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
-
-
-secret.register_fake(torch.empty_like)
+def secret(x):
+    return torch.ops.aten._unsafe_index(x, [torch.arange(len(x))])
 
 
 def test_all_that_cannot_be_lowered_is_reported_with_its_lines():
@@ -159,10 +155,9 @@ def test_all_that_cannot_be_lowered_is_reported_with_its_lines():
     with pytest.raises(backends.LoweringError) as caught:
         lowered(Model(), torch.ones(2, 3))
     message = str(caught.value)
-    assert message.count("truefold_test.secret.default is not among the operators") == 2
+    assert message.count("aten._unsafe_index.Tensor is not among the operators") == 2
     assert "as_strided.default reads the memory of a tensor that is not contiguous" in message
     line = Model.forward.__code__.co_firstlineno
-    assert f"test_lowering.py:{line + 1}: hidden = secret(x)" in message
     assert f"test_lowering.py:{line + 2}: raw = hidden.t()" in message
 
 

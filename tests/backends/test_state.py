@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tests.backends import files
-from tests.backends.programs import export, fused, handle, lowered
+from tests.backends.programs import export, fused, handle, kernels, lowered
 from truefold import backends
 from truefold.backends.runtime import weight_sources
 from truefold.backends.runtime.format import tfold
@@ -257,10 +257,28 @@ def test_the_state_dict_of_a_wrapped_model_with_a_padded_weight(kernel_device):
     assert "bias" in module.load_state_dict({"weight": model.weight}, strict=False).missing_keys
 
 
+@pytest.mark.parametrize("lower", [lowered, fused])
+def test_a_state_dict_may_have_unused_entries_and_lack_constants(kernel_device, lower):
+    def make():
+        model = nn.Sequential(nn.BatchNorm1d(4), Scaled()).to(kernel_device).eval()
+        model[0].running_mean.normal_()
+        return model.requires_grad_(False)
+
+    x, model = X.to(kernel_device), make()
+    module = lower(make(), x)
+    module.load_state_dict(model.state_dict())
+    torch.testing.assert_close(module(x), model(x))
+    state = {key: value for key, value in model.state_dict().items() if key != "0.running_mean"}
+    assert module.load_state_dict(state, strict=False).missing_keys == ["0.running_mean"]
+
+
 def test_a_module_lowered_in_training_mode_refuses_eval(tmp_path):
     module = lowered(torch.sin, X)
     assert not module.training and module.train().eval() is module
-    remade(module, training=True).save(tmp_path / "m.tfold")
+    with pytest.warns(UserWarning, match="training mode, so it keeps its batch_norm, dropout"):
+        lowered(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()), X.repeat(2, 1)).save(
+            tmp_path / "m.tfold"
+        )
     loaded = backends.load(tmp_path / "m.tfold")
     with pytest.raises(RuntimeError, match=r"exported in training mode.*call model\.eval\(\)"):
         nn.Sequential(loaded).eval()
@@ -272,12 +290,19 @@ def triple(x: torch.Tensor) -> torch.Tensor:
     return 3 * x
 
 
+triple.register_fake(torch.empty_like)
+
+
+def test_a_custom_operator_runs_between_kernels(kernel_device):
+    x = X.to(kernel_device)
+    module = fused(lambda x: triple(x.sin() + 1).cos() * 2, x)
+    assert len(kernels(module)) == 2
+    torch.testing.assert_close(module(x), (3 * (x.sin() + 1)).cos() * 2)
+
+
 def test_a_custom_operator_runs_only_if_it_is_allowed_by_name(tmp_path):
-    module, path, name = lowered(torch.sin, X), tmp_path / "m.tfold", "truefold_state_tests::triple"
-    module.processed_module["methods"]["forward"]["steps"][0]["op"] = (
-        "truefold_state_tests.triple.default"
-    )
-    remade(module, custom_operators=(name,)).save(path)
+    path, name = tmp_path / "m.tfold", "truefold_state_tests::triple"
+    lowered(lambda x: triple(x), X).save(path)
     loaded = backends.load(path, allow_operators=[name])
     for twin in (loaded, loaded.session(), copy.deepcopy(loaded)):
         assert twin(X).sum() == 12

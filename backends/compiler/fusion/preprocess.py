@@ -12,7 +12,7 @@ from torch.fx import Graph
 from truefold.backends.compiler import reference
 from truefold.backends.compiler.errors import LoweringError, Problem
 from truefold.backends.compiler.fusion import aot_planner, attention_passes, pipeline, weight_passes
-from truefold.backends.compiler.graph import block_writer, flat, normalize, signatures
+from truefold.backends.compiler.graph import block_writer, flat, normalize, signatures, traits
 from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.backend import MethodCompileSpec
 from truefold.backends.runtime.format import aliasing
@@ -40,7 +40,12 @@ def preprocess(
         methods[name] = _method(graph, sizes, context, library.planner(archs[name]), changing)
     if context.problems:
         raise LoweringError(context.problems)
-    return {"weights": context.weights, "kernels": library.compile(), "methods": methods}
+    return {
+        "weights": context.weights,
+        "kernels": library.compile(),
+        "methods": methods,
+        "sources": traits.weight_sources(programs, context.weights),
+    }
 
 
 def _method(

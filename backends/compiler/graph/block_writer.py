@@ -137,7 +137,8 @@ class BlockWriter:
         except FormatError:
             if self.context.unlisted is not None and export.is_operator(target):
                 self.context.unlisted[name] = operators.of(target)
-            else:
+            elif export.base_name(target) or not export.is_operator(target):
+                # A custom operator is listed in the header, and `load` must be told to allow it.
                 problem = problem or f"{name} is not among the operators that a file may call"
         if problem:
             self.context.problems.append((node, problem))

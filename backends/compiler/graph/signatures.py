@@ -71,6 +71,7 @@ def _tree(spec: export.TreeSpec) -> trees.Tree:
         return ["tuple" if issubclass(cls, tuple) else "list", parts]
     if keys is None:
         problem = f"an argument or a result is a {cls.__name__}, whose parts have no names"
+        problem += "; export a wrapper that takes and gives tensors, and keeps a cache in buffers"
         raise LoweringError([(None, problem)])
     is_dict = issubclass(cls, dict) and not hasattr(cls, "__dataclass_fields__")
     kind = "namedtuple" if issubclass(cls, tuple) else "dict" if is_dict else "record"

@@ -72,7 +72,7 @@ _FACTORIES = """
 """
 
 _PRODUCTS = """
-    _addmm_activation _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _int_mm
+    _addmm_activation _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _grouped_mm _int_mm
     _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
     _pdist_forward _scaled_mm _trilinear addbmm addmm addmv addr baddbmm bilinear bmm cdist
     chain_matmul cholesky cholesky_inverse cholesky_solve cosine_similarity cross det dot einsum
