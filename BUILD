@@ -10,6 +10,7 @@ LIBRARIES = [
     "backends/runtime",
     "compat",
     "frameguard",
+    "hf",
     "kernelgen",
     "optim",
     "reductions",
@@ -21,10 +22,14 @@ LIBRARIES = [
     allowed = allowed,
     libraries = LIBRARIES,
 ) for part, allowed in {
-    "backends": ["backends"],
+    "backends": [
+        "backends",
+        "hf",
+    ],
     "backends_runtime": [
         "backends",
         "backends/compiler",
+        "hf",
     ],
     "compat": [
         "backends/compiler",
@@ -33,6 +38,7 @@ LIBRARIES = [
         "reductions",
     ],
     "frameguard": ["backends/compiler"],
+    "hf": [],
     "kernelgen": [
         "backends/compiler",
         "optim",
@@ -45,8 +51,11 @@ LIBRARIES = [
         "optim",
         "reductions",
     ],
-    "optim": [],
-    "reductions": ["backends/compiler"],
+    "optim": ["hf"],
+    "reductions": [
+        "backends/compiler",
+        "hf",
+    ],
     "symshape": [
         "backends/compiler",
         "backends/runtime",

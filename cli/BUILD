@@ -9,5 +9,6 @@ truefold_library(
         "//backends/runtime",
         "//backends/runtime:generation",
         "//compat",
+        "//hf",
     ],
 )

@@ -16,6 +16,7 @@ FACADES = [
     "backends.runtime",
     "compat",
     "frameguard",
+    "hf",
     "optim",
     "reductions",
     "symshape",

@@ -1,0 +1,10 @@
+"""transformers' models and Trainer: `apply` for training, and `lower` for generation.
+
+This is the only library that knows transformers. It needs `pip install 'truefold[hf]'`.
+"""
+
+from truefold.hf.lowering.lower import lower
+from truefold.hf.lowering.pretrained import load_pretrained
+from truefold.hf.lowering.probe import UnsupportedModelError
+
+__all__ = ["UnsupportedModelError", "load_pretrained", "lower"]
