@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
-import importlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from truefold.backends.runtime.errors import InputError
@@ -62,7 +62,8 @@ class Detokenizer:
 def _tokenizer(definition: bytes | None) -> Any:
     if definition is None:
         raise InputError("the module has no tokenizer, so it takes and gives only token ids")
-    tokenizers = _library("tokenizers")
+    with _text_extra():
+        import tokenizers
     try:
         tokenizer = tokenizers.Tokenizer.from_buffer(definition)
     except ValueError as error:
@@ -78,7 +79,9 @@ def _render(messages: Messages, config: Config) -> str:
         raise InputError("the module has no chat template; give the prompt as plain text")
     if not all(isinstance(each, Mapping) and "role" in each for each in messages):
         raise InputError("a conversation is a list of dicts such as {'role': ..., 'content': ...}")
-    sandbox = _library("jinja2.sandbox").ImmutableSandboxedEnvironment(
+    with _text_extra():
+        import jinja2.sandbox
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
@@ -104,9 +107,10 @@ def _now(layout: str) -> str:
     return datetime.datetime.now().strftime(layout)
 
 
-def _library(name: str) -> Any:
+@contextlib.contextmanager
+def _text_extra() -> Iterator[None]:
     try:
-        return importlib.import_module(name)
+        yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"text needs {error.name}: pip install 'truefold[text]'"
