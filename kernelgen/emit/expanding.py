@@ -17,7 +17,7 @@ from truefold.kernelgen.ir.opcodes import STRUCTURAL
 # The names of the feature flags that are on, of those that a kernel's source depends on.
 Flags = frozenset[str]
 
-_FLAGS = ("tl_reduce", "tl_propagate_nan", "tl_inline_asm")
+_FLAGS = ("tl_reduce", "tl_propagate_nan", "tl_inline_asm", "tl_scan")
 
 
 def flags_in_force() -> Flags:

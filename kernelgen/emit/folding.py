@@ -71,6 +71,10 @@ class Folder:
         assert reduction.fold
         return self.keep(reduction, reduction.fold(_grouped(states), Members(across, length)))
 
+    def picked(self, state: State, chosen: Node, lanes: int) -> State:
+        """The state in each row's one `chosen` lane, by mask-and-sum."""
+        return tuple(sum_of_bits(value, chosen, self._members(lanes)) for value in state)
+
     def keep(self, reduction: Reduction, state: State) -> State:
         hints = map(identifier, reduction.fields)
         return tuple(self._writer.keep(*pair) for pair in zip(hints, state, strict=True))
@@ -100,16 +104,17 @@ class Folder:
                 reduction.name, reduction.fields, reduction.combine, state, lanes
             )
         state = self.keep(reduction, state)
-        members = Members(lambda op, value: self._lanes(op, value, lanes))
         if reduction.fold:
-            return reduction.fold(state, members)
+            return reduction.fold(state, self._members(lanes))
         # Any other combine meets the lanes one at a time, each picked out by mask-and-sum.
         lane = cast(self._addresser.arange(Shape(lanes=lanes)), torch.int32)
         so_far = self.start(reduction, Shape(self._spec.tile.rows))
         with self._writer.loop("pick", const(0, torch.int32), const(lanes, torch.int32)) as pick:
-            picked = tuple(sum_of_bits(value, lane.eq(pick), members) for value in state)
-            self.update(so_far, reduction.combine(so_far, picked))
+            self.update(so_far, reduction.combine(so_far, self.picked(state, lane.eq(pick), lanes)))
         return so_far
+
+    def _members(self, lanes: int) -> Members:
+        return Members(lambda op, value: self._lanes(op, value, lanes))
 
     def _lanes(self, op: Across, value: Node, lanes: int) -> Node:
         if lanes == 1:
@@ -117,7 +122,7 @@ class Folder:
         keeps_nan = op in ("maximum", "minimum") and value.is_float
         if keeps_nan and self._spec.tl_reduce:
             return self._tl_reduce(op, ["value"], _pairwise(op), (value,), lanes)[0]
-        block = self._block("lanes", value, lanes)
+        block = self.block("lanes", value, lanes)
         text = f"tl.{_BUILT_IN[op]}({self._writer.text(block)}, {self._addresser.lane_axis})"
         result = self._row_value(f"row_{_BUILT_IN[op]}", text, value.dtype)
         if keeps_nan:
@@ -129,10 +134,10 @@ class Folder:
         self, title: str, fields: Sequence[str], combine: Combine, state: State, lanes: int
     ) -> State:
         hints = [identifier(field) for field in fields]
-        blocks = [self._block(*pair, lanes) for pair in zip(hints, state, strict=True)]
+        blocks = [self.block(*pair, lanes) for pair in zip(hints, state, strict=True)]
         operand = ", ".join(self._writer.texts(blocks))
         operand = f"({operand})" if len(blocks) > 1 else operand
-        helper = self._helper(title, hints, combine, [value.dtype for value in state])
+        helper = self.helper(title, hints, combine, [value.dtype for value in state])
         results = [self._writer.fresh(f"{hint}_found") for hint in hints]
         axis = self._addresser.lane_axis
         self._writer.line(f"{', '.join(results)} = tl.reduce({operand}, {axis}, {helper})")
@@ -141,9 +146,10 @@ class Folder:
             for hint, text, value in zip(hints, results, state, strict=True)
         )
 
-    def _helper(
+    def helper(
         self, title: str, hints: Sequence[str], combine: Combine, dtypes: Sequence[torch.dtype]
     ) -> str:
+        """The name of a Triton function that computes `combine`."""
         if combine not in self._helper_names:
             self._helper_names[combine] = self._writer.fresh(f"combine_{identifier(title)}")
             writer = Writer(self._spec.flags)
@@ -162,7 +168,8 @@ class Folder:
             self.helpers.append("\n".join(["@triton.jit", head, *writer.lines]))
         return self._helper_names[combine]
 
-    def _block(self, hint: str, value: Node, lanes: int) -> Node:
+    def block(self, hint: str, value: Node, lanes: int) -> Node:
+        """`value` in a variable that has all the tile's rows, and `lanes` lanes."""
         shape = Shape(self._spec.tile.rows, lanes)
         if shape_of(value) == shape:
             return self._writer.keep(hint, value)

@@ -17,7 +17,8 @@ class Op(enum.IntEnum):
     PLACEHOLDER = enum.auto()  # To be substituted.
     GROUP = enum.auto()  # Several values at once. An operation on it applies to each.
     FOLD = enum.auto()
-    FIELD = enum.auto()  # One part of the state that a fold ends with.
+    SCAN = enum.auto()
+    FIELD = enum.auto()  # One part of the state that a fold ends with, or that a scan has reached.
 
     # Types, and what autograd sees.
     CAST = enum.auto()

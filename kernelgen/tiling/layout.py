@@ -71,7 +71,8 @@ class Layout:
         )
 
 
-def lay_out(computation: Computation) -> Layout:
+def lay_out(computation: Computation, ordered_by: int | None = None) -> Layout:
+    """The reduced axes go in the order of access number `ordered_by`, by default the leader."""
     accesses, known = computation.used_accesses(), computation.known
     axes = {
         number: Axis(size, tuple(access.strides[number] for access in accesses))
@@ -91,7 +92,7 @@ def lay_out(computation: Computation) -> Layout:
     spans += [computation.span(access.strides, access.offset) for access in accesses]
     return Layout(
         kept=_merged(list(axes.values()), leader, known),
-        reduced=_merged(reduced, leader, known),
+        reduced=_merged(reduced, leader if ordered_by is None else ordered_by, known),
         serial=serial,
         leader=leader,
         item_bytes=item_bytes[leader],
