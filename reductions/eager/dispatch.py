@@ -1,4 +1,4 @@
-"""The way of a call to a built-in operation: to a remembered plan if it can, and else around."""
+"""Eager dispatch: the plan cache first, then vmap, DTensor and the ATen fallback."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from torch import Tensor
 from truefold.compat.flags import features
 from truefold.compat.routes import interpreting
 from truefold.compat.torch_internals import dispatch as internals
-from truefold.compat.torch_internals.dispatch import (
-    escapes_likeness_test,
-    is_dynamo_tracing,
-)
+from truefold.compat.torch_internals.dispatch import escapes_likeness_test
 from truefold.kernelgen.aten.catalog import Arguments, Call, Operation
 from truefold.kernelgen.errors import NoKernel
 from truefold.kernelgen.ir.computation import TensorSpec
@@ -36,11 +33,6 @@ def run(
     parameter: Any = None,
 ) -> Any:
     """`operation` on `x`. The first part is all that a plain call with a known plan pays for."""
-    if is_dynamo_tracing():
-        # Dynamo runs an import for real, so this registers the operators on first use.
-        from truefold.reductions.transforms import custom_ops
-
-        return custom_ops.traced(operation, x, Arguments(dim, keepdim, dtype, parameter))
     key: Any = None
     if type(x) in PLAIN and not inspecting:
         if not (x.is_cuda or interpreting()):
@@ -96,7 +88,7 @@ def _run_slowly(operation: Operation, x: Tensor, given: Arguments, key: Hashable
     if isinstance(x, Tensor) and internals.is_innermost_vmap_over(x) and not inspecting:
         from truefold.reductions.transforms import vmap
 
-        return vmap.run(operation, x, given)
+        return vmap.run(run, operation, x, given)
     try:
         if eligibility.is_sharded(x) and x.dim() and x.numel():
             from truefold.reductions.transforms import dtensor
