@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.kernelgen.emit.expanding import Expander, flags_in_force
-from truefold.kernelgen.families import passes, rows
+from truefold.kernelgen.families import column_sums, passes, rows
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import Computation
@@ -20,7 +20,7 @@ __all__ = ["Launch", "Plan", "make_plan", "plan_for"]
 Family = Callable[[Computation, int], Plan | None]
 
 # What none of these takes is cut into passes of the row kernel.
-FAMILIES: tuple[Family, ...] = ()
+FAMILIES: tuple[Family, ...] = (column_sums.plan,)
 
 
 def make_plan(computation: Computation, processors: int = PROCESSORS) -> Plan:
@@ -28,7 +28,8 @@ def make_plan(computation: Computation, processors: int = PROCESSORS) -> Plan:
 
     No size of the computation may be zero.
     """
-    stores = Expander(flags_in_force()).stores(computation.stores)
+    expand = Expander(flags_in_force())
+    stores = [each.mapped(expand) for each in computation.stores]
     computation = dataclasses.replace(computation, stores=stores)
     for family in FAMILIES:
         if (plan := family(computation, processors)) is not None:

@@ -151,14 +151,15 @@ def _with_serial_axis(
 def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]) -> Assembled:
     space, indices = context.space, []
     for output, spec in zip(outputs, specs, strict=True):
-        found, refusals = [], []
+        found: list[tuple[Index, Node]] = []
+        refusals: list[Exception] = []
         for index in _placements(space, output):
             bound = frozenset[int]().union(*(at.axes(space) for at in index))
             try:
                 found.append(
                     (index, dataclasses.replace(context, bound=bound).element(output, index))
                 )
-            except NotFusable as error:
+            except (NotFusable, _NeedsSerialAxis) as error:
                 refusals.append(error)
         if not found:
             shapes = " and ".join(str(list(each.sizes)) for each in outputs)

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 import torch
 
 from truefold import compat
 from truefold.kernelgen.ir import ops
-from truefold.kernelgen.ir.computation import Store
 from truefold.kernelgen.ir.expression import Node, rebuild, settled, walk
 from truefold.kernelgen.ir.op_info import APPROXIMATE, Either, Form
 from truefold.kernelgen.ir.opcodes import STRUCTURAL
@@ -38,17 +34,6 @@ class Expander:
                 found = self._done[each] = self._expanded(each)
                 self._done[found] = found
         return self._done[root]
-
-    def stores(self, stores: Iterable[Store]) -> list[Store]:
-        return [
-            replace(
-                each,
-                value=self(each.value),
-                only_if=each.only_if and self(each.only_if),
-                plus=each.plus and self(each.plus),
-            )
-            for each in stores
-        ]
 
     def form(self, value: Node) -> Form:
         """How `value`'s operation is written, for its types and under the flags."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
-from truefold.kernelgen.families.launches import Plan
+from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
 from truefold.kernelgen.tiling.heuristics import ceil_div
 
@@ -30,8 +30,16 @@ def chained(computation: Computation, plans: Sequence[Plan]) -> Plan:
                 (buffer, at) if buffer < scratch else (scratch, places[buffer - scratch] + at)
                 for buffer, at in launch.pointers
             )
-            launches.append(dataclasses.replace(launch, pointers=pointers))
-    return Plan(plans[len(computation.zeroed)].schedule, outputs, end, tuple(launches))
+            launches.append(replace(launch, pointers=pointers))
+    return Plan(plans[len(computation.zeroed)].schedule, outputs, end, _overlapped(launches))
+
+
+def _overlapped(launches: Sequence[Launch]) -> tuple[Launch, ...]:
+    """Each is launched while the one before it runs, by programmatic dependent launch."""
+    return tuple(
+        replace(each, source=replace(each.source, leads=each is not launches[-1], follows=n > 0))
+        for n, each in enumerate(launches)
+    )
 
 
 def _extent(spec: TensorSpec) -> int:

@@ -70,11 +70,8 @@ class _Cutter:
         foreign = self._foreign(store.nodes, reduced if fitting else None)
         loads = {each: self._load(each) for each in foreign}
         level = max((level + 1 for _, level in loads.values()), default=0)
-        value, *rest = substitute(store.nodes, {each: load for each, (load, _) in loads.items()})
-        only_if = store.only_if and rest.pop(0)
-        store = dataclasses.replace(
-            store, value=value, only_if=only_if, plus=store.plus and rest[0]
-        )
+        in_place = {each: load for each, (load, _) in loads.items()}
+        store = store.mapped(lambda value: substitute([value], in_place)[0])
         self._stores.setdefault(_Pass(level, axes - reduced, reduced), []).append(store)
         return level
 

@@ -110,6 +110,11 @@ class Store:
     def nodes(self) -> list[Node]:
         return [self.value, *self.address_nodes]
 
+    def mapped(self, function: Callable[[Node], Node]) -> Store:
+        """The same store, with `function` of each of its nodes."""
+        only_if, plus = (each and function(each) for each in (self.only_if, self.plus))
+        return dataclasses.replace(self, value=function(self.value), only_if=only_if, plus=plus)
+
 
 class Region(NamedTuple):
     """A box in a buffer: its sizes, which go with the buffer's strides, and its first element."""
