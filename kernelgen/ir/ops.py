@@ -311,7 +311,7 @@ TABLE: dict[Op, OpInfo] = {
     # The detail is the exponent.
     Op.POW_CONST: OpInfo(
         ex.power,
-        torch.pow,
+        lambda x, n: torch.pow(x, n if x.is_floating_point() else int(n)),
         lambda g, y, x, n: [g * (ex.power(x, n - 1) * n) if n else const(0, g.dtype)],
         ARITHMETIC,
     ),

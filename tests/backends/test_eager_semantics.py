@@ -1,0 +1,113 @@
+"""Roundings, scalars and errors are eager's in `fuse`, in `lower` and under torch.compile."""
+
+import pytest
+import torch
+
+from tests.backends.programs import fused
+from tests.reductions.checks import assert_equal, on_kernel
+from truefold import reductions
+from truefold.backends.compiler import dynamo
+from truefold.compat.bound_plan import BoundPlan
+
+
+@pytest.fixture(params=["fuse", "lower", "compile"])
+def run(request, kernel_device, monkeypatch):
+    """Runs a function in one of the three ways, and checks that a kernel was launched."""
+    launches, run_at = [], BoundPlan.run_at
+    monkeypatch.setattr(BoundPlan, "run_at", lambda *a: launches.append(a) or run_at(*a))
+
+    def through(function, *args):
+        placed = [each.to(kernel_device) for each in args]
+        if request.param == "fuse":
+            return on_kernel(reductions.fuse(function), *placed).cpu()
+        torch._dynamo.reset()
+        if request.param == "lower":
+            found = fused(function, *placed)(*placed)
+        else:
+            found = torch.compile(function, backend=dynamo.backend, fullgraph=True)(*placed)
+        assert launches
+        return found.cpu()
+
+    through.name = request.param
+    return through
+
+
+def bf16(values):
+    return torch.tensor(values, dtype=torch.bfloat16)
+
+
+def test_a_value_less_its_maximum_reaches_zero(run):
+    def function(x):
+        h = x * 3
+        return (h.amax(1, True) - h).sqrt()
+
+    x = bf16([[0.349609375, 0.30859375]])
+    found = run(function, x)
+    assert found[0, 0] == 0
+    assert_equal(found, function(x))
+
+
+def test_a_softmax_by_hand_of_a_masked_row_is_uniform(run):
+    def function(x, mask):
+        h = x.masked_fill(mask, -1e9)
+        weights = (h - h.amax(-1, True)).exp()
+        return weights / weights.sum(-1, True)
+
+    assert run(function, bf16([[1, 2, 3, 4]]), torch.ones(1, 4).bool()).tolist() == [[0.25] * 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "expected"),
+    [
+        (lambda x: (x * 0.3).tanh().amax(1), [[-0.25, -0.43359375]], [[0.2988, 0]]),
+        (lambda x: x.clamp(0.8, 1.2) * 1, [[1.2, 1.3]], [[1, 0]]),
+    ],
+)
+def test_a_gradient_finds_the_element_that_was_chosen(run, function, values, expected):
+    if run.name == "lower":
+        pytest.skip("a lowered module has no gradients")
+    x = bf16(values).requires_grad_()
+    run(function, x).sum().backward()
+    torch.testing.assert_close(x.grad, bf16(expected))
+
+
+BYTES = torch.tensor([0, 7, 200, 255], dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "expected"),
+    [
+        (lambda u: (u == -1).float(), [BYTES], [0, 0, 0, 1]),
+        (lambda u, n: torch.maximum(u, n).float(), [BYTES, torch.tensor(300)], [44, 44, 200, 255]),
+        (lambda u: (u > 7).masked_fill(u == 0, 0.5).float(), [BYTES], [1, 0, 1, 1]),
+        (
+            lambda a, b: a.div(b, rounding_mode="trunc") * 1,
+            [bf16([2, 2]), bf16([0.2, 0.2])],
+            [10, 10],
+        ),
+        (lambda a, b: 1 / (a // b), [torch.tensor([-1.0]), torch.tensor([-3.0])], [torch.inf]),
+    ],
+)
+def test_scalars_and_zeros(run, function, args, expected):
+    assert run(function, *args).tolist() == expected == function(*args).tolist()
+
+
+def test_a_norm_drops_a_dim_of_one(run):
+    found = run(lambda x: torch.linalg.vector_norm(x * 2, dim=-1), torch.tensor([[-1.0], [2.0]]))
+    assert found.tolist() == [2, 4]
+
+
+def test_a_number_that_overflows_its_type_is_torchs_error(run, kernel_device):
+    def function(x):
+        return x.masked_fill(x > 1, -1e9) + 1
+
+    with pytest.raises(Exception, match="without overflow"):
+        if run.name == "fuse":
+            reductions.fuse(function)(torch.arange(4, device=kernel_device).half())
+        else:
+            run(function, torch.arange(4).half())
+
+
+def test_a_float_written_to_integers_is_torchs_error(kernel_device):
+    with pytest.raises(RuntimeError, match="can't be cast"):
+        reductions.fuse(lambda x: (x + 1).mul_(0.5))(torch.arange(4, device=kernel_device))
