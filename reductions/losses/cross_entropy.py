@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,18 +10,14 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import dispatch
 from truefold.kernelgen.errors import NoKernel
-from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES
-from truefold.reductions.eager import dry_run, eligibility, gradients, plan_cache
+from truefold.reductions.eager import dry_run, eligibility
 from truefold.reductions.eager.eligibility import PLAIN
-from truefold.reductions.eager.plan_cache import Runner
 from truefold.reductions.fusion import fuse
+from truefold.reductions.losses import cross_entropy_passes as passes
 from truefold.reductions.losses.cross_entropy_kernels import (
     Settings,
     class_dim,
-    describe_backward,
-    describe_backward_in_place,
-    describe_forward,
 )
 
 
@@ -97,8 +90,8 @@ def _loss(
             return _from_probabilities(x, target, weight, settings)
         if torch.is_grad_enabled() and x.requires_grad and not dispatch.is_intercepted():
             overwrite = overwrite and x.is_contiguous() and dispatch.is_overwrite_checked(x)
-            return _CrossEntropy.apply(x, target, weight, settings, overwrite)  # type: ignore[no-any-return, no-untyped-call]
-        return forward(x, target, weight, settings)[0]
+            return passes.CrossEntropy.apply(x, target, weight, settings, overwrite)  # type: ignore[no-any-return, no-untyped-call]
+        return passes.forward(x, target, weight, settings)[0]
     except NoKernel as refusal:
         _report(refusal)
     return F.cross_entropy(x, target, weight, None, ignore_index, None, reduction, smoothing)
@@ -107,93 +100,6 @@ def _loss(
 def _report(refusal: NoKernel) -> None:
     if not dispatch.is_dynamo_tracing():
         dry_run.report(refusal)
-
-
-def in_torch(x: Tensor, target: Tensor, weight: Tensor | None, settings: Settings) -> Tensor:
-    return F.cross_entropy(
-        x.to(settings.dtype),
-        target,
-        None if weight is None else weight.to(settings.dtype),
-        ignore_index=settings.ignore_index,
-        reduction=settings.reduction,
-        label_smoothing=settings.smoothing,
-    )
-
-
-def forward(
-    x: Tensor, target: Tensor, weight: Tensor | None, settings: Settings
-) -> tuple[Tensor, ...]:
-    """The loss, then what `backward` needs: each row's shift and log-sum, and the divisor."""
-    tensors = [x, target] if weight is None else [x, target, weight]
-    by_row, *rest = _runners(describe_forward, tensors, settings)
-    if x.is_cpu:
-        outside = (target != settings.ignore_index) & ((target < 0) | (target >= _classes(x.shape)))
-        if outside.any():
-            raise IndexError(f"Target {target[outside].flatten()[0].item()} is out of bounds.")
-    shift, log_sum, losses, *weights = by_row(*map(Tensor.data_ptr, tensors))
-    if not rest:
-        return losses, shift, log_sum
-    loss, *divisor = rest[0](*map(Tensor.data_ptr, (losses, *weights)))
-    return loss, shift, log_sum, *divisor
-
-
-def backward(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    grad: Tensor,
-    saved: Sequence[Tensor],
-    settings: Settings,
-    overwrite: bool = False,
-) -> Tensor:
-    """The logits' gradient: by a kernel, unless it is to be differentiated in turn."""
-    if not torch.is_grad_enabled():
-        with contextlib.suppress(NoKernel):
-            return backward_by_kernel(x, target, weight, grad, saved, settings, overwrite)
-    return backward_in_torch(x, target, weight, grad, settings)
-
-
-def backward_by_kernel(
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    grad: Tensor,
-    saved: Sequence[Tensor],
-    settings: Settings,
-    overwrite: bool = False,
-) -> Tensor:
-    tensors = [x, target, *([] if weight is None else [weight]), grad, *saved]
-    describe = describe_backward_in_place if overwrite else describe_backward
-    (runner,) = _runners(describe, tensors, settings)
-    results = runner(*map(Tensor.data_ptr, tensors))
-    if not overwrite:
-        return results[0]
-    gradient = x.detach()
-    gradient[:0].zero_()  # Raises the version, so that autograd knows of the kernel's write.
-    return gradient
-
-
-def forward_in_torch(
-    x: Tensor, target: Tensor, weight: Tensor | None, settings: Settings
-) -> list[Tensor]:
-    """What `forward` gives, for a compiled graph that finds no kernel when it runs."""
-    wide = x.to(COMPUTE_TYPES[x.dtype])
-    log_sum = wide.logsumexp(class_dim(x.dim())).contiguous()
-    found = [in_torch(x, target, weight, settings).contiguous(), torch.zeros_like(log_sum), log_sum]
-    if settings.reduction == "mean":
-        counted = target[target != settings.ignore_index]
-        weights = torch.ones_like(counted) if weight is None else weight[counted]
-        found.append(weights.sum(dtype=wide.dtype))
-    return found
-
-
-def backward_in_torch(
-    x: Tensor, target: Tensor, weight: Tensor | None, grad: Tensor, settings: Settings
-) -> Tensor:
-    again = functools.partial(in_torch, target=target, weight=weight, settings=settings)
-    (found,) = gradients.through_torch(again, [x], [True], [grad])
-    assert found is not None
-    return found
 
 
 def _settings(
@@ -220,42 +126,11 @@ def _settings(
     widened = x.dtype is not torch.float64 and dispatch.is_autocast_on(x.device.type)
     dtype = torch.float32 if widened else x.dtype
     if weight is not None:
-        if not isinstance(weight, Tensor) or weight.shape != (_classes(x.shape),):
+        if not isinstance(weight, Tensor) or weight.shape != (passes.classes_of(x.shape),):
             raise NoKernel("the weight does not have one element for each class")
         if weight.requires_grad or weight.dtype not in (x.dtype, dtype):
             raise NoKernel("the weight needs a gradient, or is of another type")
     return Settings(ignore_index, reduction, float(smoothing), dtype)
-
-
-def _classes(sizes: Sequence[int]) -> int:
-    return sizes[class_dim(len(sizes))]
-
-
-def _runners(describe: Any, tensors: Sequence[Tensor], settings: Settings) -> list[Runner]:
-    key = (describe, settings, *map(eligibility.tensor_key, tensors), eligibility.circumstances())
-
-    def make() -> list[Runner]:
-        device = eligibility.admit(tensors)
-        return plan_cache.prepare(describe(list(map(TensorSpec.of, tensors)), settings), device)
-
-    return plan_cache.recall(key, make)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, target: Tensor, weight: Tensor | None, how: Settings, overwrite: bool
-    ) -> Tensor:
-        loss, *saved = forward(x, target, weight, how)
-        ctx.settings, ctx.overwrite = how, overwrite
-        ctx.save_for_backward(x, target, weight, *saved)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, target, weight, *saved = ctx.saved_tensors
-        found = backward(x, target, weight, grad, saved, ctx.settings, ctx.overwrite)
-        return found, None, None, None, None
 
 
 @fuse

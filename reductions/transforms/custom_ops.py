@@ -18,7 +18,7 @@ from truefold.kernelgen.aten.catalog import OPERATIONS, Arguments, Operation, re
 from truefold.kernelgen.errors import NoKernel
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES
 from truefold.reductions.eager import dispatch, gradients, user_reduction
-from truefold.reductions.losses import cross_entropy
+from truefold.reductions.losses import cross_entropy_passes
 from truefold.reductions.losses.cross_entropy_kernels import Settings
 from truefold.reductions.transforms.registration import AVAILABLE as AVAILABLE
 from truefold.reductions.transforms.registration import register, wants_kernels
@@ -85,9 +85,9 @@ def _reduce_backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...
 def _loss(x: Tensor, target: Tensor, weight: Tensor | None, *args: Any) -> list[Tensor]:
     settings = Settings(*args)
     try:
-        return list(cross_entropy.forward(x, target, weight, settings))
+        return list(cross_entropy_passes.forward(x, target, weight, settings))
     except NoKernel:
-        return cross_entropy.forward_in_torch(x, target, weight, settings)
+        return cross_entropy_passes.forward_in_torch(x, target, weight, settings)
 
 
 def _loss_fake(x: Tensor, target: Tensor, weight: Tensor | None, *args: Any) -> list[Tensor]:
@@ -106,7 +106,9 @@ def _loss_setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> No
 def _loss_backward(ctx: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
     x, target, weight, *saved = ctx.saved_tensors
     if torch.is_grad_enabled():
-        found = cross_entropy.backward(x, target, weight, grads[0], saved, Settings(*ctx.settings))
+        found = cross_entropy_passes.backward(
+            x, target, weight, grads[0], saved, Settings(*ctx.settings)
+        )
     else:
         backward = torch.ops.truefold.cross_entropy_backward
         found = backward(x, target, weight, grads[0], saved, *ctx.settings)
@@ -118,10 +120,12 @@ def _loss_gradient(
 ) -> Tensor:
     settings = Settings(*args)
     try:
-        return cross_entropy.backward_by_kernel(x, target, weight, grad, saved, settings)
+        return cross_entropy_passes.backward_by_kernel(x, target, weight, grad, saved, settings)
     except NoKernel:
         with internals.autograd_restored():
-            return cross_entropy.backward_in_torch(x, target, weight, grad, settings).contiguous()
+            return cross_entropy_passes.backward_in_torch(
+                x, target, weight, grad, settings
+            ).contiguous()
 
 
 # truefold::defined

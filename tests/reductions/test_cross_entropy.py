@@ -12,7 +12,7 @@ from tests.reductions.checks import SCHEDULES, assert_as_accurate, on_kernel
 from truefold import reductions
 from truefold.kernelgen.tiling import forcing
 from truefold.reductions import cross_entropy, cross_entropy_
-from truefold.reductions.losses import cross_entropy as losses
+from truefold.reductions.losses import cross_entropy_passes as losses
 
 
 def problem(device, shape=(6, 37), dtype=torch.float64):
