@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from truefold.reductions import linear_cross_entropy, linear_log_probs
+
 
 def problem(device, leading=(2, 5), classes=37, width=6, dtype=torch.float64, spread=2.0):
     """The input, the weight, targets of which some are ignored, a bias, and class weights."""
@@ -47,3 +49,15 @@ def gradients(results, leaves, scale=0.75, retain=True):
     leaves = [each for each in leaves if each is not None]
     found = torch.autograd.grad(mixed * scale, leaves, retain_graph=retain)
     return [*(each.detach() for each in results), *found]
+
+
+def specimens(device):
+    """Calls that reach each of the head's kernels: ours, the plain one, arguments and options."""
+    x, w, target, bias, weight = problem(device, (600,), 20011, 16, torch.bfloat16)
+    rich = {"linear_bias": bias, "softcap": 30.0}
+    loss = {"weight": weight.float(), "label_smoothing": 0.1, "z_loss": 1e-4}
+    return {
+        "plain": (linear_cross_entropy, cross_entropy, (x, w, target), {}),
+        "rich": (linear_cross_entropy, cross_entropy, (x, w, target), rich | loss),
+        "entropy": (linear_log_probs, log_probs, (x, w, target), rich | {"entropy": True}),
+    }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.harness.process import run_python
-from tests.reductions import specimens
+from tests.reductions import heads, specimens
 from tests.reductions.specimens import DTYPES, KINDS, REGIMES, Specimen
 from truefold import compat, reductions
 from truefold.reductions.inspection import kernels_of
@@ -44,6 +44,15 @@ def test_it_compiles(specimen, arch):
 def test_gathers_and_dependent_and_serial_folds_compile(name):
     function, args = specimens.composites("meta")[name]
     assert all(kernel.cubin for kernel in reductions.precompile(function, *args, arch="sm_90"))
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ["rich", "entropy"])
+def test_the_head_compiles_forward_and_backward(name):
+    function, _, args, options = heads.specimens("meta")[name]
+    kernels = reductions.precompile(function, *args, arch="sm_90", **options)
+    assert all(kernel.cubin for kernel in kernels)
+    assert any("def head_bias_gradient" in kernel.source for kernel in kernels)
 
 
 @needs_triton

@@ -98,6 +98,16 @@ def test_ignored_tokens_that_stay_in_the_products(device):
     torch.testing.assert_close(gradients(ours, [x, w]), gradients(theirs, [x, w]))
 
 
+def test_autocast_keeps_fp32_gradients_and_the_loss_of_bf16_logits(device):
+    x, w, target, *_ = problem(device, dtype=torch.float32)
+    with torch.autocast(device.type, torch.bfloat16):
+        ours = linear_cross_entropy(x, w, target, max_scratch_bytes=1000)
+        theirs = cross_entropy(x, w, target)
+    torch.testing.assert_close(ours, theirs)
+    found = [gradients(loss, [x, w]) for loss in (ours, theirs)]
+    assert_as_accurate(*found, exactly(cross_entropy, x, w, target, 0.75))
+
+
 def test_nothing_counted(device):
     x, w, target, *_ = problem(device)
     loss, *found = gradients(linear_cross_entropy(x, w, torch.full_like(target, -100)), [x, w])

@@ -6,7 +6,7 @@ tools/old_triton.py runs this file with the binaries of the real Triton 2.0.0.
 import pytest
 import torch
 
-from tests.reductions import specimens
+from tests.reductions import heads, specimens
 from tests.reductions.checks import on_kernel
 from truefold import compat
 
@@ -29,3 +29,11 @@ def test_composite(name):
     function, args = specimens.composites("cuda")[name]
     expected = getattr(function, "__wrapped__", torch.nn.functional.cross_entropy)(*args)
     torch.testing.assert_close(on_kernel(function, *args), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", heads.specimens("meta"))
+def test_head(name):
+    ours, theirs, args, options = heads.specimens("cuda")[name]
+    results = on_kernel(ours, *args, **options), theirs(*args, **options)
+    for found, expected in zip(*(heads.gradients(each, args[:2]) for each in results), strict=True):
+        assert (found.float() - expected.float()).norm() < 0.02 * expected.float().norm()

@@ -19,6 +19,7 @@ from truefold.kernelgen.tiling import forcing
 from truefold.reductions import define_api, fusion, inspection, laws, operations, override
 from truefold.reductions.eager import plan_cache
 from truefold.reductions.losses import cross_entropy
+from truefold.reductions.losses.head import functional as head
 
 
 def plan(name, sizes, dim, dtype=torch.bfloat16):
@@ -137,7 +138,7 @@ def test_the_rule_reaches_each_schedule(regime):
 
 @pytest.mark.parametrize(
     "module",
-    [reductions, operations, inspection, fusion, define_api, laws, cross_entropy, override],
+    [reductions, operations, inspection, fusion, define_api, laws, cross_entropy, head, override],
 )
 def test_doctests(module):
     names = {"torch": torch, "reductions": reductions, "compat": compat}

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from tests.reductions import heads
 from tests.reductions.checks import in_torch, tensors_of
 from tests.reductions.examples import last_positive, top2, welford
 from truefold import reductions
@@ -109,3 +110,43 @@ def traffic_of_the_loss():
     sent = [event.input_shapes for event in profile.events() if event.name.startswith("gloo:")]
     assert x.grad.placements == (Shard(1),)
     return sum(4 * math.prod(shape) for shapes in sent for shape in shapes)
+
+
+def sharded_heads(device, interpret):
+    """Compares both heads with one process's; returns the collectives' sizes, and the kernels."""
+    if interpret:
+        os.environ["TRITON_INTERPRET"] = "1"
+    ranks, kernels, load = dist.get_world_size(), set(), routes.load
+    routes.load = lambda source, device: kernels.add(source.name) or load(source, device)
+    line = init_device_mesh(device, (ranks,))
+    layouts = [(line, [Replicate()], [Shard(0)])]
+    if ranks == 4:
+        grid = init_device_mesh(device, (2, 2))
+        layouts += [(grid, [Shard(0), Replicate()], [Replicate(), Shard(0)])]
+    for layout in layouts:
+        _compare_heads(*layout)
+    x, w, target, *_ = heads.problem(device, (3,), 4096, 64)
+    x, w = (
+        distribute_tensor(t.detach(), line, p) for t, p in zip((x, w), layouts[0][1:], strict=True)
+    )
+    with torch.profiler.profile(record_shapes=True) as profile:
+        reductions.linear_cross_entropy(x, w.requires_grad_(), target).backward()
+    assert w.grad.placements == (Shard(0),)
+    sent = [event.input_shapes for event in profile.events() if event.name.startswith("gloo:")]
+    return [math.prod(shape) for shapes in sent for shape in shapes], kernels
+
+
+def _compare_heads(mesh, of_input, of_weight):
+    x, w, target, bias, weight = heads.problem(mesh.device_type, (3, 3))
+    pairs = zip((x, w, bias), (of_input, of_weight, of_weight), strict=True)
+    parts = [distribute_tensor(t.detach(), mesh, p).requires_grad_() for t, p in pairs]
+    loss = {"weight": weight, "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 4.0}
+    for ours, theirs, options in (
+        (reductions.linear_cross_entropy, heads.cross_entropy, loss),
+        (reductions.linear_log_probs, heads.log_probs, {"entropy": True, "temperature": 0.7}),
+    ):
+        results = ours(*parts[:2], target, linear_bias=parts[2], max_scratch_bytes=2000, **options)
+        found = heads.gradients([each.full_tensor() for each in tensors_of(results)], parts)
+        found[-3:] = [each.full_tensor() for each in found[-3:]]
+        expected = theirs(x, w, target, linear_bias=bias, **options)
+        torch.testing.assert_close(found, heads.gradients(expected, [x, w, bias]))
