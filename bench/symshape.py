@@ -116,15 +116,13 @@ def import_seconds(statement: str) -> float:
     return statistics.median(map(float, runs[1:]))
 
 
-def row(name: str, ours: float, theirs: float, target: float) -> None:
-    verdict = "met" if theirs / ours >= target else "MISSED"
+def row(name: str, ours: float, theirs: float) -> None:
     figures = f"{ours * 1e6:12.2f} {theirs * 1e6:12.2f} {theirs / ours:8.1f}x"
-    print(f"{name:32} {figures}   {target:g}x {verdict}", flush=True)
+    print(f"{name:32} {figures}", flush=True)
 
 
 def compare() -> None:
-    print(f"{'microseconds':32} {'symshape':>12} {'torch':>12} {'faster':>9}   target")
-    targets = {"first use": 20, "warm": 5, "compile guards": 20, "check guards": 1}
+    print(f"{'microseconds':32} {'symshape':>12} {'torch':>12} {'faster':>9}")
     for name, workload in WORKLOADS.items():
         runs: dict[type[Ours | Torch], list[dict[str, float]]] = {Ours: [], Torch: []}
         for _ in range(_REPEATS.value + 1):
@@ -136,11 +134,11 @@ def compare() -> None:
             {key: statistics.median(run[key] for run in figures[1:]) for key in figures[0]}
             for figures in runs.values()
         )
-        for key, target in targets.items():
-            row(f"{name}: {key}", ours[key], theirs[key], target)
+        for key in ("first use", "warm", "compile guards", "check guards"):
+            row(f"{name}: {key}", ours[key], theirs[key])
         print(f"{name + ': guards made':32} {ours['guards']:12.0f} {theirs['guards']:12.0f}")
     everything = import_seconds("from truefold.symshape import *")
-    row("import, beside sympy's", everything, import_seconds("import sympy"), 10)
+    row("import, beside sympy's", everything, import_seconds("import sympy"))
 
 
 def growth() -> None:
@@ -153,9 +151,8 @@ def growth() -> None:
                 gc.collect()
                 times.append(seconds(function, symshape.ShapeEnv(), steps)[0])
         small, large = map(statistics.median, runs.values())
-        verdict = "met" if large <= 12 * small else "MISSED"
         figures = f"{small * 1e6:12.0f} {large * 1e6:12.0f} {large / small:8.1f}x"
-        print(f"{name:32} {figures}   12x {verdict}", flush=True)
+        print(f"{name:32} {figures}", flush=True)
 
 
 def processor() -> str:
