@@ -103,6 +103,7 @@ def meta_tensor(
     >>> from_torch(meta_tensor((4, ShapeEnv().symbol("n", hint=7, min=1))).stride())
     (n, 1)
     """
+    versions.require_torch("2.4", "torch_bridge.meta_tensor")
     steps = shapes.contiguous_strides(shape) if strides is None else strides
     return torch.empty_strided(to_torch(shape), to_torch(steps), dtype=dtype, device="meta")
 
@@ -126,6 +127,7 @@ def output_sizes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     >>> output_sizes(torch.nn.Linear(16, 4), meta_tensor((n, 16)))
     (n, 4)
     """
+    versions.require_torch("2.4", "torch_bridge.output_sizes")
     args, kwargs = _map_leaves(_to_meta, to_torch((args, kwargs)))
     with torch.no_grad(), tracing(), _naming_reads_of_data():
         if isinstance(function, torch.nn.Module):

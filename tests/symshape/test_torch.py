@@ -187,7 +187,7 @@ def test_contiguity_agrees_with_torch():
     assert len(seen) == 4 and not env.guards
 
 
-@pytest.mark.parametrize("name", ["torch_fx", pytest.param("torch_meta", marks=needs("2.1"))])
+@pytest.mark.parametrize("name", ["torch_fx", pytest.param("torch_meta", marks=needs("2.4"))])
 def test_doctests(name):
     failed, attempted = doctest.testmod(importlib.import_module("truefold.symshape." + name))
     assert attempted and not failed
@@ -243,7 +243,7 @@ MODULES = {
 }
 
 
-@needs("2.1")
+@needs("2.4")
 @pytest.mark.parametrize("hinted", [True, False])
 @pytest.mark.parametrize("name", MODULES)
 def test_real_modules_run_on_our_symbols(name, hinted):
@@ -258,7 +258,7 @@ def test_real_modules_run_on_our_symbols(name, hinted):
         assert symshape.compile_expressions(sizes)(values) == real.shape
 
 
-@needs("2.1")
+@needs("2.4")
 def test_a_models_own_branch_is_a_guard_at_its_line():
     def crop(x):
         return x[:, :16] if x.shape[1] > 16 else x
@@ -271,7 +271,7 @@ def test_a_models_own_branch_is_a_guard_at_its_line():
     assert {(guard.filename, guard.lineno) for guard in env.guards} == {(__file__, line)}
 
 
-@needs("2.1")
+@needs("2.4")
 @pytest.mark.parametrize("read", [bool, int, float, torch.Tensor.item])
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
 def test_reading_a_tensors_data_is_an_error_that_says_so(read, dtype):
@@ -280,7 +280,7 @@ def test_reading_a_tensors_data_is_an_error_that_says_so(read, dtype):
         torch_bridge.output_sizes(lambda x: read(x[0]), x)
 
 
-@needs("2.1")
+@needs("2.4")
 def test_a_run_leaves_the_module_as_it_was():
     module = conv_net()
     before = {name: value.clone() for name, value in module.state_dict().items()}
@@ -288,7 +288,7 @@ def test_a_run_leaves_the_module_as_it_was():
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
-@needs("2.1")
+@needs("2.4")
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (3, 1, 0, 2)])
 @pytest.mark.parametrize("step", [1, 2])
 def test_layouts_that_torch_asks_about(order, step):

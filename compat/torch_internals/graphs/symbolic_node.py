@@ -15,8 +15,17 @@ from typing import Any, Protocol
 
 import torch
 
+from truefold.compat import versions
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRAPPERS: dict[type, Any] = dict(zip((int, float, bool), _SYMBOLIC, strict=True))
+
+# The types of constant that torch can take out of a node. It has no way to take a float.
+_UNWRAPPED = (int, bool) if versions.torch_at_least("2.11") else (bool,)
+
+# A slice with no end stops at the largest int64. Older releases branch on how a size compares
+# with that, and count on their own sizes being smaller.
+_OPEN_END = None if versions.torch_at_least("2.9") else 2**63 - 1
 
 
 class Numbers(Protocol):
@@ -41,6 +50,21 @@ class Numbers(Protocol):
 
 def _operator(function: Callable[..., Any]) -> Callable[..., Node]:
     return lambda self, *others: self._new(function(self.value, *[x.value for x in others]))
+
+
+def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[Node, Node], Node]:
+    def method(self: Node, other: Node) -> Node:
+        if _is_open_end(self) and other.is_symbolic():
+            return self._new(function(math.inf, 0))
+        if _is_open_end(other) and self.is_symbolic():
+            return self._new(function(0, math.inf))
+        return self._new(function(self.value, other.value))
+
+    return method
+
+
+def _is_open_end(node: Node) -> bool:
+    return type(node.value) is int and node.value == _OPEN_END
 
 
 def _function(name: str) -> Callable[..., Node]:
@@ -103,8 +127,7 @@ class Node:
         return None
 
     def is_constant(self) -> bool:
-        # torch unwraps a constant result, and has no way to unwrap a float.
-        return type(self.value) in (int, bool)
+        return type(self.value) in _UNWRAPPED
 
     def is_symbolic(self) -> bool:
         return not isinstance(self.value, (int, float))
@@ -129,6 +152,9 @@ class Node:
     def expect_true(self, file: str = "", line: int = 0) -> bool:
         return self.numbers.expect(self.value)
 
+    def expect_size(self, file: str = "", line: int = 0) -> bool:
+        return self.numbers.expect(self.value >= 0)
+
     def statically_known_true(self, file: str = "", line: int = 0) -> bool:
         return self.numbers.known_true(self.value)
 
@@ -150,12 +176,12 @@ class Node:
     and_ = sym_and = bitwise_and = _operator(operator.and_)
     or_ = sym_or = bitwise_or = _operator(operator.or_)
     bitwise_xor = _operator(operator.xor)
-    eq = _operator(operator.eq)
-    ne = _operator(operator.ne)
-    lt = _operator(operator.lt)
-    le = _operator(operator.le)
-    gt = _operator(operator.gt)
-    ge = _operator(operator.ge)
+    eq = _comparison(operator.eq)
+    ne = _comparison(operator.ne)
+    lt = _comparison(operator.lt)
+    le = _comparison(operator.le)
+    gt = _comparison(operator.gt)
+    ge = _comparison(operator.ge)
     neg = _operator(operator.neg)
     pos = _operator(operator.pos)
     abs = _operator(operator.abs)
