@@ -13,7 +13,7 @@ from truefold import compat
 from truefold.backends.runtime.backend import BACKENDS, instantiate, obstacle
 from truefold.cli import display
 from truefold.cli.version import own_version
-from truefold.compat import launcher, routes
+from truefold.compat import launcher, routes, versions
 from truefold.compat.torch_internals.calls import aten_calls
 from truefold.compat.torch_internals.graphs import export
 
@@ -33,6 +33,7 @@ def run(options: argparse.Namespace, progress: display.Progress) -> dict[str, An
             "triton": features.triton_version and str(features.triton_version),
             "cuda": torch.version.cuda,
         },
+        "warnings": versions.untested(features.torch_version, features.triton_version),
         "flags": flags,
         "gpus": [_gpu(device) for device in gpus],
         "routes": {

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from importlib import metadata
+from truefold import compat
 
 
 def own_version() -> str:
-    try:
-        return metadata.version("truefold")
-    except metadata.PackageNotFoundError:
-        return "a checkout"
+    return compat.__version__

@@ -10,7 +10,10 @@ truefold_library(
 
 truefold_library(
     name = "kernel",
-    srcs = ["kernel.py"],
+    srcs = [
+        "kernel.py",
+        "targets.py",
+    ],
     deps = [":facade"],
 )
 
@@ -20,6 +23,7 @@ truefold_library(
         "disk_cache.py",
         "flags.py",
         "probe.py",
+        "toolchain.py",
         "versions.py",
         "worker.py",
     ],

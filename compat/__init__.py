@@ -2,7 +2,7 @@
 
 `features()` tells what the installed torch and Triton can do, and `override` turns a feature
 off. The parts that compile and launch kernels are modules of their own: `compiler`,
-`launcher`, `interpreter`, and `routes`, which chooses among them.
+`launcher`, `interpreter`, and `routes`, which chooses among them. `__version__` is truefold's.
 
 >>> from truefold import compat
 >>> with compat.override(tl_reduce=False):
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from truefold.compat.flags import Features, features, override
 
 __all__ = ["Features", "features", "override"]
+
+__version__ = "0.2.0"
 
 if not TYPE_CHECKING:
 

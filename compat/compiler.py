@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import os
+import pkgutil
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from truefold.compat import disk_cache, worker
+from truefold.compat import disk_cache, targets, toolchain, worker
 from truefold.compat.flags import features
-from truefold.compat.kernel import Binary, KernelSource, capability
+from truefold.compat.kernel import Binary, KernelSource, Param, capability
 
-# Part of every key: raise it when the same source would now give another entry.
-_ENTRY_FORMAT = 4
-_MAX_WORKERS = 8
+_MAX_WORKERS = 16
 _FIRST_DEPENDENT_LAUNCH = 90
+
+# The least kernel that takes an exchange between threads through every stage of the compiler.
+TRIAL = KernelSource(
+    "trial",
+    "@triton.jit\ndef trial(x):\n    tl.store(x, tl.sum(tl.load(x + tl.arange(0, 32)), 0))\n",
+    (Param("x", "*fp32"),),
+    num_warps=1,
+)
 
 
 class CompileError(RuntimeError):
@@ -31,7 +40,7 @@ def compile_kernel(source: KernelSource, arch: str) -> Binary:
     number, flags = capability(arch), features()
     if not flags.triton:
         raise CompileError(f"cannot compile {source.name}: {flags.triton_problem}")
-    key = repr((_ENTRY_FORMAT, flags.fingerprint, arch, source))
+    key = repr((_own_digest(), flags.fingerprint, toolchain.settings(), arch, source))
     if (entry := disk_cache.read("kernels", key)) is not None:
         return decode(entry)
     try:
@@ -66,6 +75,19 @@ def compile_kernels(sources: Iterable[KernelSource], arch: str) -> list[Binary]:
     return [by_source[source] for source in sources]
 
 
+def trial(arch: str) -> Binary | None:
+    """A trivial kernel for `arch`, or None if that architecture is beyond the installed Triton.
+
+    Raises:
+        CompileError: This Triton compiles nothing, even for the card that all of them know.
+    """
+    try:
+        return compile_kernel(TRIAL, arch)
+    except CompileError:
+        compile_kernel(TRIAL, targets.OLDEST_ARCH)
+        return None
+
+
 def encode(binary: Binary) -> bytes:
     """`binary` as one string of bytes: a line of JSON, then the cubin."""
     return json.dumps([binary.metadata(), binary.ptx]).encode() + b"\n" + binary.cubin
@@ -76,6 +98,14 @@ def decode(entry: bytes) -> Binary:
     header, _, cubin = entry.partition(b"\n")
     metadata, ptx = json.loads(header)
     return Binary.from_metadata(metadata, cubin, ptx)
+
+
+@functools.cache
+def _own_digest() -> str:
+    """Of the modules that turn a source into an entry, so that no entry outlives them."""
+    names = ("compiler.py", "kernel.py", "targets.py", "triton_compile.py", "worker.py")
+    texts = (pkgutil.get_data(__name__, name) or b"" for name in names)
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 def _binary(source: KernelSource, arch: str, cubin: bytes, ptx: str, shared_bytes: int) -> Binary:
@@ -92,6 +122,5 @@ def _binary(source: KernelSource, arch: str, cubin: bytes, ptx: str, shared_byte
         threads=32 * source.num_warps,
         shared_bytes=shared_bytes,
         cubin=cubin,
-        # Triton targets `sm_90a`, which no later card accepts, whether or not it needs to.
-        ptx=re.sub(r"(\.target sm_\d+)a", r"\1", ptx),
+        ptx=targets.portable(ptx),
     )

@@ -22,12 +22,15 @@ class DriverError(RuntimeError):
 @functools.cache
 def library() -> ctypes.CDLL:
     """The initialised driver."""
+    # A machine can hold both makers' drivers, and HIP's streams mean nothing to NVIDIA's.
+    if getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None):
+        raise DriverError("this torch is built for ROCm, and has no use for the CUDA driver")
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise DriverError(f"cannot load the CUDA driver: {error}") from None
     if not hasattr(cuda, "cuLaunchKernelEx"):
-        raise DriverError("the CUDA driver is too old: truefold needs 520 (CUDA 11.8) or later")
+        raise DriverError("the CUDA driver is too old: the kernels need 525 (CUDA 12.0) or later")
     if status := cuda.cuInit(0):
         raise DriverError(f"cuInit failed with status {status}")
     return cuda

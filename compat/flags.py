@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
-from truefold.compat import probe, versions
+from truefold.compat import probe, toolchain, versions
 
 # The first release with each feature in the form that we use. The interpreter is older, but gave
 # wrong answers. So are scans, which had no `reverse`, and `tl.dot`, which had no `input_precision`.
@@ -169,9 +170,8 @@ def _installed() -> Features:
         name: name in present and versions.at_least(triton_version, since)
         for name, since in _TRITON_SINCE.items()
     } | {name: versions.at_least(torch_version, since) for name, since in _TORCH_SINCE.items()}
-    build = (
-        f"torch {torch_version}, Triton {triton_version} {probe.stamp(folder) if folder else ''}"
-    )
+    stamp = hashlib.sha256(toolchain.stamp(folder).encode()).hexdigest()[:16] if folder else ""
+    build = f"torch {torch_version}, Triton {triton_version} {stamp}"
     return Features(
         torch_version, triton_version, **flags, triton_problem=problem, fingerprint=build
     )

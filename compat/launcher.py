@@ -6,14 +6,15 @@ into a prepared buffer and makes one driver call.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from truefold.compat import driver
+from truefold.compat import driver, targets
 from truefold.compat.kernel import Binary, Grid, capability
 
 # CUlaunchConfig: the grid, the block and shared memory; then the stream and the attributes.
@@ -26,6 +27,8 @@ _STREAM_OFFSET = struct.calcsize(_SHAPE)
 _START_EARLY = (ctypes.c_uint64 * 9)(6, 1)
 _EARLY_STARTS_IN_GRAPHS = 12030  # An older driver could not capture such a launch.
 
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
 # A buffer, a pointer to it, and one to the address of each argument in it. `struct` is quickest
 # on a bytearray, and ctypes on pointers that it has already converted.
 _Frame = tuple[bytearray, object, object]
@@ -36,23 +39,53 @@ def device_arch(device: int) -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
+def best_binary(binaries: Iterable[Binary], arch: str) -> Binary:
+    """Of one kernel's builds, the latest that a card of `arch` can load under this driver.
+
+    Raises:
+        driver.DriverError: There is none. The message gives the obstacle of each.
+    """
+    obstacles = []
+    for binary in sorted(binaries, key=lambda each: -capability(each.arch)):
+        obstacle = targets.obstacle(binary, arch, driver.version())
+        if obstacle is None:
+            return binary
+        obstacles.append(f"{binary.entry} was {obstacle}")
+    raise driver.DriverError("; ".join(obstacles) or "the kernel was compiled for no GPU")
+
+
 def image_for(binary: Binary, arch: str) -> bytes:
     """What a card of `arch` can load: the cubin within its generation, the PTX after it."""
-    built, card = capability(binary.arch), capability(arch)
-    if card < built:
+    if capability(arch) < capability(binary.arch):
         raise driver.DriverError(
             f"{binary.entry} was compiled for {binary.arch}, and cannot run on this {arch} GPU"
         )
-    # From sm_90 on, Triton's cubins are specific to one chip.
-    same = card == built or (card // 10 == built // 10 and built < 90)
-    return binary.cubin if same else binary.ptx.encode()
+    return binary.cubin if targets.takes_cubin(arch, binary.arch) else binary.ptx.encode()
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate and wait for other streams, while a CUDA graph is captured.
+
+    On ROCm it does nothing, so HIP refuses those calls as it would without it.
+    """
+    if torch.version.hip:
+        yield
+        return
+    mode = ctypes.c_int(_RELAXED)
+    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
 class CudaKernel:
     """A kernel loaded on one GPU. Threads may share it, and a CUDA graph may capture it."""
 
     def __init__(self, binary: Binary, device: int) -> None:
-        image = image_for(binary, device_arch(device))
+        arch = device_arch(device)
+        image = image_for(best_binary([binary], arch), arch)
         self.binary = binary
         self.device = device
         function = driver.load_function(image, binary.entry, binary.shared_bytes, device)

@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from truefold.compat import disk_cache, worker
+from truefold.compat import disk_cache, toolchain, worker
 
 # For each feature, what must exist in the module.
 _EVIDENCE = {
@@ -32,7 +32,6 @@ _EVIDENCE = {
         "triton.runtime.interpreter:interpreter_builder",
     ),
 }
-_STAMPED_FILES = ("__init__.py", "language/__init__.py", "language/core.py")
 
 
 @dataclass(frozen=True)
@@ -43,16 +42,9 @@ class Findings:
     failure: str | None = None
 
 
-def stamp(folder: Path) -> str:
-    """Text that changes when the Triton in `folder` is replaced or edited."""
-    files = [folder / name for name in _STAMPED_FILES]
-    stats = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    return f"{folder.resolve()} {stats}"
-
-
 def examine(folder: Path) -> Findings:
     """What the Triton in `folder`, the first on the import path, implements."""
-    key = f"{stamp(folder)} {sys.version} {_EVIDENCE}"
+    key = f"{toolchain.stamp(folder)} {sys.version} {_EVIDENCE}"
     if (cached := disk_cache.read("probes", key)) is not None:
         return Findings(frozenset(json.loads(cached)))
     try:

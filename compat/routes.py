@@ -8,13 +8,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from truefold.compat import compiler, launcher
+from truefold.compat import compiler, driver, launcher, targets
 from truefold.compat.flags import features
 from truefold.compat.kernel import Kernel, KernelSource, capability
 
 RouteName = Literal["gpu", "interpreter", "aten"]
-
-_OLDEST_ARCH = "sm_80"
 
 
 class Route(NamedTuple):
@@ -45,8 +43,8 @@ def choose(device: torch.device) -> Route:
     if torch.version.hip:
         return Route("aten", "there are no kernels for AMD GPUs")
     arch = launcher.device_arch(_index(device))
-    if capability(arch) < capability(_OLDEST_ARCH):
-        return Route("aten", f"the GPU is {arch}, and the kernels need {_OLDEST_ARCH} or later")
+    if problem := _card_problem(arch, flags.fingerprint):
+        return Route("aten", problem)
     return Route("gpu", f"the tensor is on an {arch} GPU, with Triton {flags.triton_version}")
 
 
@@ -58,6 +56,25 @@ def load(source: KernelSource, device: torch.device) -> Kernel:
     """
     index = _index(device) if device.type == "cuda" else None
     return _load(source, index, features().fingerprint)
+
+
+@functools.cache
+def _card_problem(arch: str, fingerprint: str) -> str | None:
+    """Why no kernel of this Triton can run on an `arch` card under this driver, or None."""
+    if capability(arch) < capability(targets.OLDEST_ARCH):
+        return f"the GPU is {arch}, and the kernels need {targets.OLDEST_ARCH} or later"
+    triton = f"Triton {features().triton_version}"
+    try:
+        binary = compiler.trial(arch)
+    except compiler.CompileError:
+        return None  # The card is not the cause, so each kernel reports it as an error.
+    if binary is None:
+        return f"{triton} cannot compile for this {arch} GPU; a later Triton may"
+    try:
+        problem = targets.obstacle(binary, arch, driver.version())
+    except driver.DriverError as error:
+        return str(error)
+    return problem and f"{triton}'s kernels are {problem}"
 
 
 @functools.lru_cache(maxsize=4096)

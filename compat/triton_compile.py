@@ -145,11 +145,13 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
     compiled = triton.compile(
         front.ASTSource(kernel, signature, attrs=hints),
         target=front.GPUTarget("cuda", capability, 32),
-        # By default libdevice flushes subnormal numbers to zero, which torch does not.
         options={
             "num_warps": source.num_warps,
             "num_stages": source.num_stages,
+            # By default libdevice flushes subnormal numbers to zero, which torch does not.
             "enable_reflect_ftz": False,
+            # Outside debug mode, these checks are written only to be deleted.
+            "sanitize_overflow": False,
         },
     )
     if getattr(compiled.metadata, "global_scratch_size", 0):

@@ -23,6 +23,9 @@ _TRITON_DISTRIBUTIONS = (
     "triton_xpu",
 )
 
+# The latest minor releases in tools/matrix.bzl.
+NEWEST_TESTED = {"torch": "2.14", "Triton": "3.9"}
+
 
 def parse(text: str) -> Version | None:
     """The version in `text`. Where a vendor's suffix breaks the standard, its leading numbers.
@@ -40,6 +43,19 @@ def parse(text: str) -> Version | None:
 def at_least(version: Version | None, release: str) -> bool:
     """Whether `version` is `release` or later. A dev or local build counts as its release."""
     return version is not None and Version(version.base_version) >= Version(release)
+
+
+def untested(torch: Version | None, triton: Version | None) -> list[str]:
+    """A sentence for each of the two that is of a later minor release than any tested.
+
+    >>> untested(Version("2.14.3"), Version("4.0.0"))
+    ['Triton 4.0.0 is newer than any that truefold is tested with (3.9)']
+    """
+    return [
+        f"{name} {version} is newer than any that truefold is tested with ({tested})"
+        for (name, tested), version in zip(NEWEST_TESTED.items(), (torch, triton), strict=True)
+        if version and version.release[:2] > Version(tested).release
+    ]
 
 
 def package_dir(name: str) -> Path | None:

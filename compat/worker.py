@@ -20,6 +20,8 @@ import tempfile
 import traceback
 from typing import IO, Any, cast
 
+from truefold.compat import toolchain
+
 _IDLE_SECONDS = 60
 # Triton 2.0.0 can loop for ever in a layout pass. No sound compile takes a tenth of this.
 _DEADLINE_SECONDS = 300
@@ -34,11 +36,15 @@ class WorkerError(RuntimeError):
 
 def call(module: str, function: str, *args: object) -> Any:
     """`module.function(*args)`, computed in a child. Arguments and result are pickled."""
+    settings = toolchain.settings()
     while True:
         try:
             child = _idle.pop()
         except IndexError:
-            child = _Child()
+            child = _Child(settings)
+        if child.settings != settings:
+            child.close()  # It would compile under the variables of its start.
+            continue
         try:
             reply = child.ask((module, function, args))
         except BaseException:
@@ -55,7 +61,8 @@ def call(module: str, function: str, *args: object) -> Any:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, settings: str) -> None:
+        self.settings = settings
         self._answered = False
         self._scratch = tempfile.mkdtemp(prefix="truefold-")
         self._log = os.path.join(self._scratch, "log")
@@ -64,6 +71,8 @@ class _Child:
         env.pop("TRITON_INTERPRET", None)
         # Paths of temporary files would make equal sources compile to different bytes.
         env.setdefault("TRITON_DISABLE_LINE_INFO", "1")
+        # We compile side by side, and one kernel is too small to repay a pool of threads.
+        env.setdefault("MLIR_DISABLE_MULTITHREADING", "1")
         with open(self._log, "ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *map(os.fspath, sys.path)],

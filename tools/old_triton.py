@@ -30,7 +30,8 @@ _BUNDLE = "TRUEFOLD_TEST_BUNDLE"
 def build(path: str, arch: str = "sm_90") -> None:
     with compat.override(tl_reduce=False) as flags:
         listings = [importlib.import_module(f"tests.{name}.sources") for name in _LIBRARIES]
-        sources = list(dict.fromkeys(each for listing in listings for each in listing.sources()))
+        listed = (each for listing in listings for each in listing.sources())
+        sources = list(dict.fromkeys([compiler.TRIAL, *listed]))
         binaries = compiler.compile_kernels(sources, arch)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.comment = f"Triton {flags.triton_version}, {arch}".encode()

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from truefold.compat import driver
+from truefold.compat import launcher
 
 # The driver queues a copy of ordinary host memory up to this size, and returns at once.
 _QUEUED_BYTES = 64 << 10
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def in_progress() -> bool:
@@ -28,15 +26,11 @@ def suspended(device: torch.device) -> Iterator[None]:
         yield
         return
     # In torch's default mode, the driver forbids this thread to wait for any stream.
-    mode = ctypes.c_int(_RELAXED)
-    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-    try:
+    with launcher.relaxed_capture():
         stream = _idle_stream(device)
         with torch.cuda.stream(stream):
             yield
         stream.synchronize()
-    finally:
-        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
 def _idle_stream(device: torch.device) -> torch.cuda.Stream:

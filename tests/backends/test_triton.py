@@ -350,6 +350,7 @@ def test_lowering_for_the_gpu_needs_none(tmp_path, monkeypatch):
 
     backend = runtime_half.TritonBackend()
     backend.device = torch.device("cuda", 0)
+    monkeypatch.setattr(runtime_half.driver, "version", lambda: 14000)
     for card, built_for in [("sm_80", "sm_80"), ("sm_89", "sm_80"), ("sm_120", "sm_90")]:
         monkeypatch.setattr(runtime_half.launcher, "device_arch", lambda _, card=card: card)
         assert backend.loader(kernel).args[0].arch == built_for

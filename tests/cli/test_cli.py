@@ -14,6 +14,7 @@ from tests.harness.process import python_env
 from truefold import backends
 from truefold.cli import display
 from truefold.cli.main import main
+from truefold.compat import versions
 
 
 class Model(torch.nn.Module):
@@ -164,6 +165,13 @@ torch.export.save(torch.export.export(Model(), (torch.ones(2),)), "foreign.pt2")
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     status, _, err = truefold(f"lower {tmp_path}/foreign.pt2 -o {tmp_path}/made --quiet")
     assert (status, err.count("\n")) == (1, 1) and "elsewhere.Scores" in err
+
+
+def test_doctor_says_when_a_version_is_newer_than_any_tested(truefold, monkeypatch):
+    monkeypatch.setattr(versions, "NEWEST_TESTED", {"torch": "99.0", "Triton": "99.0"})
+    assert "newer than" not in truefold("doctor")[1]
+    monkeypatch.setitem(versions.NEWEST_TESTED, "torch", "1.13")
+    assert "is newer than any that truefold is tested with (1.13)" in truefold("doctor")[1]
 
 
 def test_version(truefold):

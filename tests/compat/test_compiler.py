@@ -12,7 +12,7 @@ import pytest
 
 from tests.harness.process import python_env, run_python
 from truefold import compat
-from truefold.compat import compiler, disk_cache, worker
+from truefold.compat import compiler, disk_cache, versions, worker
 from truefold.compat.kernel import KernelSource, Param
 
 needs_triton = pytest.mark.skipif(not compat.features().triton, reason="needs a Triton")
@@ -78,6 +78,31 @@ def test_the_cache_is_keyed_by_source_architecture_and_flags(builds):
     with compat.override(tl_reduce=False):
         compiler.compile_kernel(COPY, "sm_90")
     assert len(builds) == 3 + compat.features().tl_reduce
+
+
+@pytest.mark.skipif(not compat.features().tl_reduce, reason="Triton 2.0.0 reads no setting")
+def test_another_ptxas_compiles_again_and_is_the_one_used(tmp_path, monkeypatch):
+    first = compiler.compile_kernel(COPY, "sm_80")
+    real = next(versions.package_dir("triton").glob("*/*/bin/ptxas"))
+    ptxas, log = tmp_path / "ptxas", tmp_path / "log"
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    for word in ("one", "another"):
+        ptxas.write_text(f'#!/bin/sh\necho {word} > {log}\nexec {real} "$@"\n')
+        ptxas.chmod(0o755)
+        assert compiler.compile_kernel(COPY, "sm_80").ptx == first.ptx
+        assert log.read_text().strip() == word
+
+
+@needs_triton
+def test_tritons_settings_are_in_the_key_and_others_are_not(builds, monkeypatch):
+    compiler.compile_kernel(COPY, "sm_90")
+    for name in ("TRITON_INTERPRET", "TRITON_CACHE_DIR", "EDITOR"):
+        monkeypatch.setenv(name, "1")
+    compiler.compile_kernel(COPY, "sm_90")
+    assert len(builds) == 1
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    compiler.compile_kernel(COPY, "sm_90")
+    assert len(builds) == 2 and worker.call("os", "getenv", "TRITON_DEFAULT_FP_FUSION") == "0"
 
 
 @needs_triton

@@ -8,7 +8,7 @@ import torch
 
 from truefold import compat
 from truefold.compat import compiler, driver, launcher, routes
-from truefold.compat.kernel import Binary, KernelSource, Param
+from truefold.compat.kernel import KernelSource, Param
 
 
 def source(body, **params):
@@ -85,17 +85,6 @@ def test_routes_say_why(monkeypatch):
     assert routes.choose(torch.device("cpu")).name == expected
     with compat.override(triton=False) as flags:
         assert routes.choose(torch.device("cuda", 0)) == ("aten", flags.triton_problem)
-
-
-@pytest.mark.parametrize(
-    ("built", "card", "image"),
-    [("sm_80", "sm_86", b"cubin"), ("sm_80", "sm_90", b"ptx"), ("sm_100", "sm_103", b"ptx")],
-)
-def test_a_later_generation_takes_the_ptx(built, card, image):
-    binary = Binary("", built, "k", (), 0, 32, 0, b"cubin", "ptx")
-    assert launcher.image_for(binary, card) == image
-    with pytest.raises(driver.DriverError, match=f"compiled for {built}, and cannot run on"):
-        launcher.image_for(binary, "sm_75")
 
 
 @pytest.mark.gpu

@@ -19,8 +19,8 @@ from truefold.backends.runtime.program import linker
 from truefold.backends.runtime.program.backend import BlockBackend
 from truefold.backends.runtime.program.operators import Operation
 from truefold.backends.runtime.program.symbols import Symbols
-from truefold.compat import launcher
-from truefold.compat.kernel import Binary, Kernel, capability
+from truefold.compat import driver, launcher
+from truefold.compat.kernel import Binary, Kernel
 
 DEFAULT_GRAPHS = 16
 _REMEMBERED_SIZES = 1024
@@ -78,13 +78,14 @@ class TritonBackend(BlockBackend):
     def loader(self, kernel: dict[str, Any]) -> size_table.Loader:
         """What loads a kernel, when a call first needs it."""
         card = launcher.device_arch(self.device.index)
-        usable = [arch for arch in kernel["binaries"] if capability(arch) <= capability(card)]
-        if not usable:
+        builds = [kernel_record.decode_binary(kernel, arch) for arch in kernel["binaries"]]
+        try:
+            binary = launcher.best_binary(builds, card)
+        except driver.DriverError as error:
             raise BackendUnavailableError(
                 f"the module has kernels for {', '.join(kernel['binaries'])}, and this GPU is "
-                f"{card}; lower it with {{'archs': ['{card}']}}"
-            )
-        binary = kernel_record.decode_binary(kernel, max(usable, key=capability))
+                f"{card}; lower it with {{'archs': ['{card}']}} ({error})"
+            ) from None
         return functools.partial(_load, binary, self.device.index)
 
     def describe(self, processed: Any) -> Mapping[str, Any]:

@@ -50,7 +50,8 @@ PYTHON: dict[str, Callable[..., Any]] = {
     "round": round,
     "sym_float": torch.sym_float,
     "sym_int": torch.sym_int,
-    "sym_ite": torch.sym_ite,
+    # torch 2.0 lacks it, and must get as far as being told that it is too old.
+    "sym_ite": getattr(torch, "sym_ite", NotImplemented),
     "sym_max": torch.sym_max,
     "sym_min": torch.sym_min,
     "sym_not": torch.sym_not,

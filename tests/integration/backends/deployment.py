@@ -13,7 +13,10 @@ _RUNTIME_TARGET = [
     "compat/driver.py",
     "compat/kernel.py",
     "compat/launcher.py",
-    "compat/torch_internals",
+    "compat/targets.py",
+    "compat/torch_internals/__init__.py",
+    "compat/torch_internals/calls",
+    "compat/torch_internals/pytree.py",
     "compat/versions.py",
     "symshape",
 ]
