@@ -1,6 +1,11 @@
-load("//tools:library.bzl", "users")
+load("//tools:library.bzl", "redirect", "users")
 
 exports_files(["pyproject.toml"])
+
+redirect(
+    name = "redirect",
+    visibility = ["//truefold_site:__subpackages__"],
+)
 
 # The dependency table: which of our libraries may use each part. Everything else, from
 # our tests to a downstream workspace, may use them all.

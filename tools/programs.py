@@ -1,6 +1,6 @@
 """Runs one of the programs that the checks need: from PATH, or else conda-forge's build.
 
-Usage: python3 tools/programs.py {bazel|buildifier|actionlint} [ARGUMENT...]
+Usage: python3 tools/programs.py {bazel|bazel9|buildifier|actionlint} [ARGUMENT...]
 """
 
 from __future__ import annotations
@@ -13,7 +13,12 @@ from typing import NamedTuple
 
 from environments import conda_prefix
 
-_SPECS = {"actionlint": "actionlint", "bazel": "bazel=7.7.1", "buildifier": "buildifier"}
+_SPECS = {
+    "actionlint": "actionlint",
+    "bazel": "bazel=7.7.1",
+    "bazel9": "bazel=9",  # Only to build a downstream workspace.
+    "buildifier": "buildifier",
+}
 
 
 class Program(NamedTuple):
@@ -30,8 +35,8 @@ def find(name: str) -> Program | None:
         prefix = conda_prefix(name, _SPECS[name])
         if prefix is None:
             return None
-        path = str(prefix / "bin" / name)
-        if name == "bazel":
+        path = str(prefix / "bin" / _SPECS[name].partition("=")[0])
+        if name.startswith("bazel"):
             env["JAVA_HOME"] = str(prefix / "lib" / "jvm")
     if name == "bazel":
         env["TRUEFOLD_BAZEL"] = path  # For the tests that build a workspace of their own.

@@ -21,8 +21,9 @@ from outcomes import Outcome
 
 ROOT = Path(__file__).resolve().parent.parent
 _LINT = "lint"
-_LINT_LEG = "no_triton"  # It has ruff and mypy, and the newest torch's annotations.
+_LINT_LEG = "no_triton"  # It has ruff and mypy, and is the smallest to install.
 _DEEP_LEG = "newest"
+_DOWNSTREAM = Path("tests/integration/test_downstream.py")
 
 Step = tuple[str, Callable[[], Outcome]]
 
@@ -56,7 +57,7 @@ def with_bazel(
             *(f"--sandbox_writable_path={path}" for path in caches.values()),
         ]
         command = [bazel.path, "test", *options, *everything, *targets]
-        done = subprocess.run(command, cwd=ROOT, env=bazel.env | caches)
+        done = subprocess.run(command, cwd=ROOT, env=bazel.env | caches | _bazel_9(files))
         return outcomes.of_bazel(events, targets).given(done.returncode == 0, "bazel test")
 
 
@@ -134,7 +135,7 @@ def run_steps(steps: Iterator[Step]) -> bool:
 
 def _caches() -> dict[str, str]:
     """The folders that all targets share, by the variable that names each."""
-    # A kernel's key does not cover our own compiler, so none may outlive a change to it.
+    # Empty, so that each run compiles every kernel that it tests.
     kernels = tools_dir() / "test-kernels"
     shutil.rmtree(kernels, ignore_errors=True)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -142,6 +143,12 @@ def _caches() -> dict[str, str]:
     for folder in (kernels, models):
         folder.mkdir(parents=True, exist_ok=True)
     return {"TRUEFOLD_CACHE_DIR": str(kernels), "HF_HOME": str(models)}
+
+
+def _bazel_9(files: Sequence[Path]) -> dict[str, str]:
+    """The variable that names Bazel 9, if one of `files` builds with it and it can be had."""
+    program = _DOWNSTREAM in files and programs.find("bazel9")
+    return {"TRUEFOLD_BAZEL9": program.path} if program else {}
 
 
 def _module(name: str, *arguments: str) -> Outcome:

@@ -29,6 +29,7 @@ def copy_to(folder):
     ignore = shutil.ignore_patterns("__pycache__")
     for name in [*LIBRARIES, "tools"]:
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=ignore)
+    (folder / "truefold_site").symlink_to((ROOT / "truefold_site").readlink())
     for file in ROOT.iterdir():
         if file.is_file() and file.name != ".git":
             shutil.copy(file, folder)

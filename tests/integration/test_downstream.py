@@ -1,46 +1,39 @@
-"""Another team's Bazel workspace, which knows this repository as @folds."""
+"""Another team takes one target: on Bazel 7 with a WORKSPACE or Bzlmod, and on Bazel 9."""
 
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.integration.checkout import ROOT, copy_to
-
-WORKSPACE = """
-local_repository(name = "folds", path = "../folds")
-
-# A real workspace downloads these.
-[local_repository(name = name, path = "../folds/tools/offline/" + name)
- for name in ["bazel_skylib", "rules_cc", "rules_java", "rules_python"]]
-
-register_toolchains("//:toolchain")
-"""
+from tests.integration import workspaces
+from tests.integration.checkout import LIBRARIES, ROOT, copy_to
 
 BUILD = """
-load("@bazel_tools//tools/python:toolchain.bzl", "py_runtime_pair")
 load("@rules_python//python:defs.bzl", "py_binary")
 
-py_runtime(name = "runtime", interpreter_path = {python!r}, python_version = "PY3")
-py_runtime_pair(name = "pair", py3_runtime = ":runtime")
-toolchain(
-    name = "toolchain",
-    toolchain = ":pair",
-    toolchain_type = "@bazel_tools//tools/python:toolchain_type",
-)
+py_binary(name = "app", srcs = ["app.py"], deps = ["@{name}//reductions"])
+py_binary(name = "sizes", srcs = ["sizes.py"], deps = ["@{name}//symshape"])
+py_binary(name = "flags", srcs = ["flags.py"], deps = ["@{name}//compat:features"])
+filegroup(name = "takes_all", srcs = {everything})
+"""
 
-py_binary(name = "app", srcs = ["app.py"], deps = ["@folds//reductions"])
+SIZES = """
+import importlib.util
+from truefold import symshape
+
+print(symshape.ShapeEnv().symbol("n", hint=7) * 2, importlib.util.find_spec("symshape"))
 """
 
 APP = """
-import importlib.util, os, torch, truefold
+import importlib.util, pkgutil, torch, truefold
 from truefold import compat, reductions
 
 x = torch.tensor([1.0, 5.0, 5.0, 0.0])
 print(reductions.argmax(x).item())
-print(*sorted(name for folder in truefold.__path__ for name in os.listdir(folder)))
+print(*sorted(module.name for module in pkgutil.iter_modules(truefold.__path__)))
 print([name for name in ("compat", "reductions") if importlib.util.find_spec(name)])
 if compat.features().triton:
     assert reductions.precompile(reductions.argmax, x, arch="sm_90")[0].cubin
@@ -49,6 +42,7 @@ if compat.features().triton:
 PUBLIC = [
     "//backends/compiler",
     "//backends/runtime",
+    "//backends/runtime:generation",
     "//cli",
     "//compat",
     "//compat:compiler",
@@ -79,51 +73,102 @@ EDGES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def bazel(tmp_path_factory):
-    """Runs a Bazel command in the downstream workspace."""
+def bazel_7():
     program = os.environ.get("TRUEFOLD_BAZEL") or shutil.which("bazel")
-    if not program:
-        pytest.skip("needs Bazel: run it with tools/test")
-    folder = tmp_path_factory.mktemp("bazel")
-    folds, team = copy_to(folder / "folds"), folder / "team"
+    return program or pytest.skip("needs Bazel: run it with tools/test")
+
+
+def team_beside(checkout, folder, name):
+    """A folder with the binaries of a team that calls this repository `name`."""
+    everything = [f"@{name}{each}" for each in PUBLIC]
+    files = {
+        "BUILD": BUILD.format(name=name, everything=everything),
+        "app.py": APP,
+        "sizes.py": SIZES,
+        "flags.py": "from truefold import compat; compat.features()",
+    }
+    workspaces.write(checkout.with_name(folder), files)
+    return checkout.with_name(folder)
+
+
+def output_of(done):
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = copy_to(tmp_path_factory.mktemp("downstream") / "checkout")
     for index, (package, target, _) in enumerate(EDGES):
-        with (folds / package / "BUILD").open("a") as build:
+        with (folder / package / "BUILD").open("a") as build:
             build.write(f'\ntruefold_library(name = "edge{index}", srcs = [], deps = ["{target}"])')
-    team.mkdir()
-    shutil.copy(ROOT / ".bazelversion", team)
-    (team / "WORKSPACE").write_text(WORKSPACE)
-    takes_all = f'filegroup(name = "takes_all", srcs = {["@folds" + each for each in PUBLIC]})'
-    (team / "BUILD").write_text(BUILD.format(python=sys.executable) + takes_all)
-    (team / "app.py").write_text(APP)
-    (team / ".bazelrc").write_text("common --noenable_bzlmod\n")
-    # Neither our import path nor the outer test's runfiles may reach the inner build.
-    outer = ("PYTHON", "RUNFILES_", "TEST_", "JAVA_RUNFILES")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
-    startup = [
-        f"--output_user_root={folder}/output",
-        "--nohome_rc",
-        "--max_idle_secs=60",
-        "--host_jvm_args=-XX:TieredStopAtLevel=1",  # The server is too short-lived for its JIT.
-    ]
+    return folder
 
-    def run(*arguments):
-        command = [program, *startup, *arguments]
-        return subprocess.run(command, cwd=team, env=env, capture_output=True, text=True)
 
-    yield run
-    run("clean", "--expunge")  # It stops the server too.
+@pytest.fixture(scope="module")
+def bazel(checkout):
+    """Bazel 7, in a WORKSPACE that knows this repository as @folds."""
+    team = team_beside(checkout, "folds", "folds")
+    workspaces.with_workspace(team, "folds")
+    with workspaces.server(bazel_7(), team) as run:
+        yield run
 
 
 def test_a_binary_that_takes_reductions_runs_and_receives_only_what_that_needs(bazel):
-    done = bazel("run", "//:app")
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines() == ["1", "compat kernelgen reductions", "[]"]
+    assert output_of(bazel("run", "//:app")) == ["1", "compat kernelgen reductions", "[]"]
+
+
+def test_a_workspace_may_name_the_repository_truefold(checkout):
+    team = team_beside(checkout, "named", "truefold")
+    workspaces.with_workspace(team, "truefold")
+    with workspaces.server(bazel_7(), team) as run:
+        assert output_of(run("run", "//:sizes")) == ["2*n None"]
+        assert output_of(run("run", "--build_python_zip", "//:sizes")) == ["2*n None"]
+
+
+@pytest.mark.parametrize("version", [7, 9])
+def test_a_module_takes_a_target_with_bzlmod(checkout, version):
+    program, java = os.environ.get("TRUEFOLD_BAZEL9"), None
+    if version == 7:
+        program = bazel_7()
+    elif program:
+        java = Path(program).parent.parent / "lib" / "jvm"
+    else:
+        pytest.skip("needs conda-forge's Bazel 9: run it with tools/test")
+    team = team_beside(checkout, f"module{version}", "truefold")
+    workspaces.with_module(team, version)
+    with workspaces.server(program, team, java) as run:
+        output_of(run("build", "//:sizes", "//:takes_all"))
+        env = {"PYTHON": sys.executable}
+        done = subprocess.run([team / "bazel-bin/sizes"], env=env, capture_output=True, text=True)
+        assert output_of(done) == ["2*n None"]
+
+
+def test_a_zip_runs_alone_and_names_a_python_package_that_it_lacks(bazel, checkout, tmp_path):
+    output_of(bazel("build", "--build_python_zip", "//:sizes", "//:flags"))
+    for name in ("sizes", "flags"):
+        shutil.copy(checkout.with_name("folds") / "bazel-bin" / f"{name}.zip", tmp_path)
+    # This stands before the toolchain's own `packaging`, and fails as a missing one does.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['packaging'] = None")
+
+    def run(name):
+        command, env = [sys.executable, f"{name}.zip"], {"PYTHONPATH": str(tmp_path)}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    assert output_of(run("sizes")) == ["2*n None"]
+    assert "No module named 'packaging" in run("flags").stderr.splitlines()[-1]
+
+
+def test_every_source_is_in_the_srcs_of_a_library(bazel):
+    query = "labels(srcs, kind(py_library, @folds//truefold_site/...))"
+    listed = output_of(bazel("query", query))
+    files = {label.partition("truefold_site/truefold/")[2].replace(":", "/") for label in listed}
+    sources = (file for library in LIBRARIES for file in (ROOT / library).rglob("*.py"))
+    assert files == {str(file.relative_to(ROOT)) for file in sources}
 
 
 def test_every_documented_target_is_visible_downstream(bazel):
-    done = bazel("build", "--nobuild", "//:takes_all")
-    assert done.returncode == 0, done.stderr
+    output_of(bazel("build", "--nobuild", "//:takes_all"))
     page = (ROOT / "docs" / "bazel.md").read_text()
     assert [target for target in PUBLIC if f"| `{target}` |" not in page] == []
 
