@@ -63,7 +63,8 @@ def leg_python(name: str) -> Path:
     base = base_python(leg["base"], **BASES[leg["base"]])
     if not leg["overlay"]:
         return base
-    root = tools_dir() / "legs" / name
+    # Named for its base too, so that two checkouts with different bases can share the folder.
+    root = tools_dir() / "legs" / f"{name}-{leg['base']}"
     python = root / "bin" / "python"
     with _building(root, repr((leg["base"], leg["overlay"]))) as stale:
         if stale:
@@ -124,7 +125,7 @@ def _site_packages(python: Path) -> Path:
 
 
 def _pip(python: Path, command: str, *arguments: str) -> None:
-    _run(python, "-m", "pip", command, "--quiet", *arguments)
+    _run(python, "-m", "pip", command, "--quiet", "--no-cache-dir", *arguments)
 
 
 def _run(*command: str | Path) -> None:

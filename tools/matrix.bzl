@@ -52,6 +52,7 @@ BASES = {
     "torch2_14": {
         "install": _TEST_TOOLS + [
             "torch==2.14.1",
+            "triton==3.8.0",
             "accelerate",
             "lightning",
             "matplotlib",
@@ -71,6 +72,15 @@ BASES = {
 _EVERY_LEG = [
     "compat/test_compiler",
     "compat/test_features",
+    "integration/test_leg",
+]
+
+# That each feature works with this torch, and the compiler and interpreter with this Triton.
+_BRIEF = [
+    "compat/test_language",
+    "compat/test_launch",
+    "compat/test_targets",
+    "integration/test_claims",
     "integration/test_leg",
 ]
 
@@ -100,7 +110,23 @@ LEGS = {
     "torch2_0": {
         "base": "torch2_0",
         "overlay": [],
-        "tests": _COMPILE_TESTS + _REDUCTIONS_IN_TORCH + ["compat", "frameguard", "optim", "symshape"],
+        "tests": _COMPILE_TESTS + _REDUCTIONS_IN_TORCH + [
+            "compat",
+            "frameguard",
+            "integration/test_claims",
+            "optim",
+            "symshape",
+        ],
+    },
+    "torch2_4": {
+        "base": "torch2_4",
+        "overlay": [],
+        "tests": _BRIEF + ["backends/test_file", "reductions/test_transforms", "symshape/test_torch"],
+    },
+    "torch2_9": {
+        "base": "torch2_9",
+        "overlay": [],
+        "tests": _BRIEF + ["backends/test_lowering", "symshape/test_torch"],
     },
     "torch2_11": {
         "base": "torch2_11",
@@ -133,8 +159,13 @@ LEGS = {
         "overlay": ["triton==3.2.0", "numpy<2.4"],
         "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + ["optim/test_step", "reductions/test_define"],
     },
+    "torch2_14": {
+        "base": "torch2_14",
+        "overlay": [],
+        "tests": _BRIEF + ["reductions/test_cases"],
+    },
     "newest": {
-        "base": "torch2_13",
+        "base": "torch2_14",
         "overlay": ["triton==3.9.0"],
         "tests": [""],
     },

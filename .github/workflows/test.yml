@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [torch2_0, torch2_11, no_triton, triton2_1, triton2_3, triton3_2, newest, lint]
+        part: [torch2_0, torch2_4, torch2_9, torch2_11, no_triton, triton2_1, triton2_3, triton3_2, torch2_14, newest, lint]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -12,7 +12,11 @@ _LIBRARIES = [
 py_library(
     name = "checkout",
     testonly = True,
-    srcs = ["checkout.py"],
+    srcs = [
+        "checkout.py",
+        "imports.py",
+        "workspaces.py",
+    ],
 )
 
 py_library(
@@ -41,6 +45,8 @@ pytest_tests(
     name = "repository",
     srcs = [
         "test_boundaries.py",
+        "test_cards.py",
+        "test_claims.py",
         "test_configuration.py",
         "test_docs.py",
         "test_downstream.py",

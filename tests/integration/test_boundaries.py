@@ -1,11 +1,13 @@
 """What each part may not import, and that compat alone knows versions and private names."""
 
 import ast
+import graphlib
 import re
 
 import pytest
 
 from tests.harness.process import run_python
+from tests.integration import imports
 from tests.integration.checkout import LIBRARIES, ROOT, sources
 
 HEAVY = ["triton", "sympy", "torch._dynamo", "torch._inductor"]
@@ -74,6 +76,41 @@ def test_in_a_fresh_process_a_part_loads_nothing_that_it_must_not(part):
     loaded = set(run_python(code + "\nimport sys; print(*sys.modules)").split())
     assert "truefold." + re.split("[:/]", part)[0] in loaded
     assert loaded.intersection(forbidden) == set()
+
+
+def test_no_library_has_an_import_circle():
+    # An import inside a function counts: it hides a circle, and does not remove it.
+    try:
+        graphlib.TopologicalSorter(imports.graph()).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        ("import a.b", ["a.b"]),
+        ("from a import b, name", ["a.b", "a"]),
+        ("def f():\n from a.b import name", ["a.b"]),
+        ("if TYPE_CHECKING:\n import a\nelse:\n import a.b", ["a.b"]),
+        ("import os; from os import path", []),
+    ],
+)
+def test_the_search_for_imports_finds_those_that_run(code, found):
+    assert list(imports.imports_in(ast.parse(code), {"a", "a.b"})) == found
+
+
+@pytest.mark.parametrize(
+    ("part", "topic"),
+    [("backends/runtime", "calls"), ("frameguard", "state"), ("symshape", "graphs")],
+)
+def test_a_part_takes_only_the_topic_of_torchs_internals_that_it_uses(part, topic):
+    prefix = "truefold.compat.torch_internals."
+    used = imports.reachable(imports.graph(), map(imports.name_of, sources(part)))
+    topics = {name.removeprefix(prefix).partition(".")[0] for name in used if prefix in name}
+    assert topics - {"pytree"} == {topic}
+    targets = re.findall(r'"//compat(:torch_\w+|)"', (ROOT / part / "BUILD").read_text())
+    assert set(targets) == {f":torch_{topic}"}
 
 
 FROM_PYTHON = {"_asdict", "_field_defaults", "_fields", "_getframe", "_make", "_replace"}

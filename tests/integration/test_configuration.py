@@ -8,6 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.integration.checkout import LEGS, LIBRARIES, ROOT, pins_of, sources
+from truefold import compat
+from truefold.compat import versions
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,17 @@ def test_every_prefix_of_a_leg_names_a_test_file():
     files = [str(file.relative_to(ROOT / "tests")) for file in ROOT.glob("tests/**/test_*.py")]
     prefixes = {prefix for leg in LEGS.values() for prefix in leg["tests"]}
     assert {each for each in prefixes if not any(f.startswith(each) for f in files)} == set()
+
+
+def test_doctor_knows_the_newest_versions_that_are_tested():
+    pins = pins_of("newest")
+    for name, release in versions.NEWEST_TESTED.items():
+        assert pins[name.lower()].startswith(f"{release}.")
+
+
+def test_one_version_of_truefold_is_named_everywhere(pyproject):
+    assert pyproject["project"]["version"] == compat.__version__
+    assert f'    version = "{compat.__version__}",' in (ROOT / "MODULE.bazel").read_text()
 
 
 def test_one_bazel_version_is_named_everywhere():
