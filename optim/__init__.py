@@ -1,4 +1,4 @@
-"""Adam and AdamW that replace torch's, and take one kernel launch a step.
+"""Adam, AdamW, SGD and Muon that replace torch's, and Lion, on one multi-tensor engine.
 
 >>> import torch
 >>> from truefold import optim
@@ -10,8 +10,28 @@
 (tensor([0.9000, 1.1000]), tensor(5.))
 """
 
-from truefold.optim.engine.plan import Part
+from truefold.optim.base import Optimizer, explain
+from truefold.optim.engine.passes import Part
 from truefold.optim.functional import adam, adamw
-from truefold.optim.optimizers import Adam, AdamW, explain
+from truefold.optim.muon import Muon, muon_groups
+from truefold.optim.optimizers import SGD, Adam, AdamW, Lion
+from truefold.optim.rules import ops
+from truefold.optim.rules.rule import Hyperparameter, Moment, Rule
 
-__all__ = ["Adam", "AdamW", "Part", "adam", "adamw", "explain"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Hyperparameter",
+    "Lion",
+    "Moment",
+    "Muon",
+    "Optimizer",
+    "Part",
+    "Rule",
+    "adam",
+    "adamw",
+    "explain",
+    "muon_groups",
+    "ops",
+]

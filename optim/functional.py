@@ -11,9 +11,10 @@ from truefold.compat.torch_internals import optimizer as internals
 from truefold.compat.torch_internals import sharding
 from truefold.optim.aten_step import differentiable as autograd_route
 from truefold.optim.engine import capture, stateless
-from truefold.optim.engine.operands import Operands, Scaling, Structure
-from truefold.optim.options import Hyperparameters, Rule, Scalar
-from truefold.optim.state import is_step_for
+from truefold.optim.engine.operands import Operands, Scaling, Structure, columns_of, is_step_for
+from truefold.optim.options import GroupConfig, GroupValues
+from truefold.optim.rules.adam import ADAM
+from truefold.optim.rules.rule import Scalar
 
 
 def adam(
@@ -66,13 +67,13 @@ def adam(
     steps = list(state_steps)
     for index in staged:
         steps[index] = _stage(steps[index], params[index].device)
-    rule = Rule(bool(amsgrad), clips=False, rounding="nearest", dither_moments=False, seed=0)
-    with_maximum = list(range(count)) if amsgrad else []
-    values = Hyperparameters(
-        lr, beta1, beta2, eps, weight_decay, 0.0, bool(maximize), bool(decoupled_weight_decay)
+    moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if amsgrad else 2]
+    configs = [GroupConfig(ADAM, moments, counts=True)]
+    values = GroupValues(
+        [lr, beta1, beta2, eps, weight_decay, 0.0], [bool(decoupled_weight_decay), bool(maximize)]
     )
     operands = Operands(
-        Structure([rule], [0] * count, range(count), with_maximum, []),
+        Structure(configs, [count], range(count), columns_of(configs, [count], params)),
         [*params, *steps, *exp_avgs, *exp_avg_sqs, *(max_exp_avg_sqs if amsgrad else ())],
         list(grads),
         [values],

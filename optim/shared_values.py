@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim import options
+from truefold.optim.options import Group
+from truefold.optim.rules.rule import Rule
 
 
 class SharedValue:
@@ -49,15 +50,15 @@ class SharedValue:
         self._seen.copy_(self.original)
 
 
-def separate(groups: list[options.Group], shared: list[SharedValue]) -> None:
+def separate(groups: list[Group], rules: list[Rule], shared: list[SharedValue]) -> None:
     """Replaces each tensor that `groups` hold more than once with copies, listed in `shared`."""
     holders = defaultdict(list)
-    for group in groups:
-        for name in options.SCALARS:
-            value = options.get_scalar(group, name)
+    for group, rule in zip(groups, rules, strict=True):
+        for scalar in rule.scalars:
+            value = scalar.read(group)
             # A copy would cut a differentiable step off from the tensor being learned.
             if isinstance(value, Tensor) and not value.requires_grad:
-                holders[value].append((group, name))
+                holders[value].append((group, scalar))
     known = {value.original: value for value in shared}
     for original, places in holders.items():
         if original not in known:
@@ -65,6 +66,6 @@ def separate(groups: list[options.Group], shared: list[SharedValue]) -> None:
                 continue
             known[original] = SharedValue(original)
             shared.append(known[original])
-        for group, name in places:
+        for group, scalar in places:
             known[original].copies.append(original.clone())
-            options.set_scalar(group, name, known[original].copies[-1])
+            scalar.write(group, known[original].copies[-1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -18,9 +17,6 @@ _Step = TypeVar("_Step", bound=Callable[..., Any])
 STEP_IS_TRACEABLE = torch_at_least("2.11")
 # Whether `fused_adam` works, on the CPU and on CUDA.
 HAS_FUSED_ADAM = torch_at_least("2.4")
-
-# Whether `holders` works.
-COUNTS_HOLDERS = hasattr(torch._C, "_storage_Use_Count") and hasattr(Tensor, "_use_count")
 
 _HAS_TENSOR_GUARDS = torch_at_least("2.4")
 _ADVANCES_ONE_VERSION = torch_at_least("2.1")
@@ -113,18 +109,6 @@ def is_ordinary(tensor: Tensor) -> bool:
         and tensor.device.type in ("cpu", "cuda")
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
-
-
-def holders(tensor: Tensor) -> tuple[int, ...] | None:
-    """The references to `tensor` and to its storage, from Python and from C++.
-
-    The counts mean something only beside those of another tensor that is held in the same way.
-    """
-    if not is_ordinary(tensor):
-        return None
-    storage = tensor.untyped_storage()
-    in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
 
 
 def current_stream(gpu: int) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,6 +23,10 @@ class Spread(NamedTuple):
     mesh: Any
     dims: tuple[int, ...]
 
+    def groups(self) -> list[Any]:
+        """This rank's process group along each of the dimensions."""
+        return [self.mesh.get_group(dim) for dim in self.dims]
+
 
 class Shard(NamedTuple):
     """This rank's part of a DTensor.
@@ -34,6 +40,18 @@ class Shard(NamedTuple):
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     spread: Spread | None
+    placements: tuple[Any, ...]
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offset: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    def index(self) -> tuple[slice, ...]:
+        """The slices that select it."""
+        return tuple(slice(at, at + size) for at, size in zip(self.offset, self.sizes, strict=True))
 
 
 def dtensor_classes() -> tuple[type, ...]:
@@ -54,7 +72,39 @@ def shard_of(tensor: Any) -> Shard:
         ValueError: The tensor is a sum that is still to be taken across ranks.
     """
     shape, offset, dims = _locate(tensor._spec, type(tensor).__module__)
-    return Shard(shape, offset, Spread(tensor._spec.mesh, dims) if dims else None)
+    spread = Spread(tensor._spec.mesh, dims) if dims else None
+    return Shard(shape, offset, spread, tensor._spec.placements)
+
+
+def boxes(shard: Shard) -> tuple[tuple[Box, ...], int]:
+    """The part of each rank of a shard's spread, in row-major order, and this rank's place there.
+
+    Raises:
+        ValueError: The parts are not rectangular.
+    """
+    assert shard.spread is not None
+    mesh, dims = shard.spread
+    cuts = {dim: shard.placements[dim] for dim in dims}
+    # FSDP over tensor parallelism is a "strided" shard: it divides what later dimensions left.
+    strided = [dim for dim in dims if getattr(cuts[dim], "split_factor", 1) != 1]
+    for dim in strided:
+        later = [mesh.size(d) for d in dims if d > dim and cuts[d].dim == cuts[dim].dim]
+        if cuts[dim].split_factor != math.prod(later):
+            raise ValueError(f"the shards of {shard.placements} are not rectangular")
+    order = [dim for dim in dims if dim not in strided] + strided[::-1]
+
+    places = list(itertools.product(*(range(mesh.size(dim)) for dim in dims)))
+    result = []
+    for place in places:
+        offset, sizes = [0] * len(shard.shape), list(shard.shape)
+        for dim in order:
+            axis = cuts[dim].dim
+            chunk = -(-sizes[axis] // mesh.size(dim))
+            start = min(place[dims.index(dim)] * chunk, sizes[axis])
+            offset[axis] += start
+            sizes[axis] = min(chunk, sizes[axis] - start)
+        result.append(Box(tuple(offset), tuple(sizes)))
+    return tuple(result), places.index(tuple(mesh.get_coordinate()[dim] for dim in dims))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,5 +143,5 @@ def local_part(tensor: Any) -> Tensor:
 
 def sum_across(value: Tensor, spread: Spread) -> None:
     """Replaces `value`, on each rank, with its sum over the ranks of `spread`."""
-    for dim in spread.dims:
-        torch.distributed.all_reduce(value, group=spread.mesh.get_group(dim))
+    for group in spread.groups():
+        torch.distributed.all_reduce(value, group=group)

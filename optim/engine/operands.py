@@ -7,208 +7,259 @@ is made.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
-from operator import attrgetter, is_, itemgetter, not_
+from operator import is_, itemgetter, not_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from truefold.optim import options
-from truefold.optim.options import Hyperparameters, Rule
+from truefold.optim.engine import quantization
+from truefold.optim.options import Group, GroupConfig, GroupValues
+from truefold.optim.rules.rule import Rule
 
-_GRAD = attrgetter("grad")
-_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
-
-
-class Entry(NamedTuple):
-    """One parameter's tensors. All but `grad` and `param` are named as in a state dict."""
-
-    param: Tensor
-    step: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    max_exp_avg_sq: Tensor | None
-    compensation: Tensor | None
-    grad: Tensor | None
-
-
-# Where the first six fields of an entry lie in `Operands.written`; None for those it lacks.
-Slots = tuple[int | None, ...]
+# One parameter's tensors: "param", its state by key, and "grad" if it has one.
+Entry = dict[str, Tensor]
+# Where the parameter and its state lie in `Operands.written`.
+Slots = dict[str, int]
+# A key of the state, and the parameters that have it.
+Column = tuple[str, Sequence[int]]
 
 
 class Structure(NamedTuple):
     """What the tensors of a step are, as plain data.
 
     Attributes:
-        rules: One for each group.
-        groups: The group of each parameter.
+        configs: One for each group.
+        counts: How many of each group's parameters take part.
         positions: Each parameter's number in the optimizer, which keys its random bits.
-        with_maximum: The parameters that have a `max_exp_avg_sq`.
-        with_compensation: The parameters that have a `compensation`.
+        columns: The state, in the order in which it follows the parameters.
     """
 
-    rules: list[Rule]
-    groups: list[int]
+    configs: list[GroupConfig]
+    counts: list[int]
     positions: Sequence[int]
-    with_maximum: list[int]
-    with_compensation: list[int]
+    columns: list[Column]
+
+    def groups(self) -> list[int]:
+        """The group of each parameter."""
+        return [group for group, count in enumerate(self.counts) for _ in range(count)]
 
     def owners(self) -> list[int]:
         """The parameter that each written tensor belongs to."""
-        return [*range(len(self.groups))] * 4 + self.with_maximum + self.with_compensation
+        return [*range(len(self.positions)), *(i for _, owners in self.columns for i in owners)]
 
-    def slots(self) -> Iterator[Slots]:
+    def slots(self) -> list[Slots]:
         """The slots of each parameter."""
-        count = len(self.groups)
-        maxima = {owner: slot for slot, owner in enumerate(self.with_maximum, 4 * count)}
-        after = 4 * count + len(maxima)
-        compensations = {owner: slot for slot, owner in enumerate(self.with_compensation, after)}
-        for index in range(count):
-            yield *range(index, 4 * count, count), maxima.get(index), compensations.get(index)
+        slots = [{"param": index} for index in range(len(self.positions))]
+        state = [(key, owner) for key, owners in self.columns for owner in owners]
+        for slot, (key, owner) in enumerate(state, len(slots)):
+            slots[owner][key] = slot
+        return slots
 
     def name(self, index: int) -> str:
         """A parameter, as an error message calls it."""
-        return f"parameter {self.positions[index]} (in group {self.groups[index]})"
+        return f"parameter {self.positions[index]} (in group {self.groups()[index]})"
 
 
 class Scaling(NamedTuple):
-    """What GradScaler hands over: gradients are divided by the one, and the other skips a step."""
+    """What decides whether a step is taken, and on which multiple of the gradients.
+
+    Attributes:
+        grad_scale: From GradScaler: the gradients are divided by it.
+        found_inf: Unless it is 0, the step is skipped.
+        skipped: If given, a step whose gradients are not all finite is skipped, and counted here.
+    """
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+    skipped: Tensor | None = None
 
 
 class Operands(NamedTuple):
     """One step's inputs.
 
     Attributes:
-        written: All parameters, then all step counts, first moments, second moments, maxima
-            and compensations.
+        written: All parameters, then the structure's columns.
         grads: One for each parameter. A parameter with None is left as it is.
-        hyperparameters: One record for each group.
-        sealed: Nobody has held the state since the last step, so it needs no checking.
+        values: One record for each group.
+        private: Given if nobody but the optimizer has ever had the state. Two steps that have
+            the same object here have the same state tensors, in the same memory.
     """
 
     structure: Structure
     written: list[Tensor]
     grads: list[Tensor | None]
-    hyperparameters: list[Hyperparameters]
+    values: list[GroupValues]
     scaling: Scaling
-    sealed: bool = False
+    private: object = None
 
     def entry(self, slots: Slots) -> Entry:
         """The tensors of one parameter."""
-        tensors: list[Any] = [None if slot is None else self.written[slot] for slot in slots]
-        return Entry._make([*tensors, self.grads[slots[0] or 0]])
+        entry = {name: self.written[slot] for name, slot in slots.items()}
+        grad = self.grads[slots["param"]]
+        return entry if grad is None else {**entry, "grad": grad}
 
 
-def needs_compensation(param: Tensor, rule: Rule) -> bool:
+def needs_compensation(param: Tensor, config: GroupConfig) -> bool:
     """Whether `param` keeps the part of its value that its dtype cannot hold."""
-    return rule.rounding == "kahan" and param.dtype in options.NARROW_DTYPES
+    return config.rounding == "kahan" and param.dtype in options.NARROW_DTYPES
+
+
+def is_quantized(param: Tensor, config: GroupConfig) -> bool:
+    """Whether `param`'s moments have 8 bits."""
+    return config.quantized and not param.dtype.is_complex
+
+
+def columns_of(
+    configs: list[GroupConfig], counts: Sequence[int], params: Sequence[Tensor]
+) -> list[Column]:
+    """The state that `params` need, of which each group in turn has the next `counts`."""
+    columns: list[Column] = []
+    start = 0
+    for config, count in zip(configs, counts, strict=True):
+        span = range(start, start + count)
+        start += count
+        if config.counts:
+            columns.append(("step", span))
+        columns += [(name, span) for name in config.moments]
+        if config.quantized:
+            owners = [i for i in span if is_quantized(params[i], config)]
+            columns += [(quantization.scale_key(name), owners) for name in config.moments]
+        if config.rounding == "kahan":
+            owners = [i for i in span if needs_compensation(params[i], config)]
+            columns.append(("compensation", owners))
+    return columns
 
 
 def gather(
-    groups: list[options.Group], state: Mapping[Tensor, Any], scaling: Scaling
+    groups: list[Group], rules: list[Rule], state: Mapping[Tensor, Any], scaling: Scaling
 ) -> Operands | None:
     """The operands of every parameter that has state, or None if some state is still to be made.
 
     Parameters without a gradient are included, so that a plan outlives their coming and going.
     """
-    rules = [options.rule_of(group) for group in groups]
+    configs = list(map(options.config_of, groups, rules))
     params: list[Tensor] = []
-    group_of: list[int] = []
-    for index, group in enumerate(groups):
+    for group in groups:
         params += group["params"]
-        group_of += [index] * len(group["params"])
+    counts = [len(group["params"]) for group in groups]
     positions: Sequence[int] = range(len(params))
 
     # Hashing a tensor runs Python code, and the state is usually in the parameters' order.
-    in_order = len(state) == len(params) and all(map(is_, state, params))
-    states: list[Any] = list(state.values() if in_order else map(state.get, params))
-    if not all(states):
-        if any(param.grad is not None for param in compress(params, map(not_, states))):
+    states: list[Any] = [None] * len(params)
+    if len(state) == len(params) and all(map(is_, state, params)):
+        states = list(state.values())
+    elif state:
+        states = list(map(state.get, params))
+    taking_part, start = list(states), 0
+    for index, config in enumerate(configs):
+        span = slice(start, start + counts[index])
+        start = span.stop
+        if not (config.counts or config.moments):
+            taking_part[span] = [p.requires_grad or p.grad is not None for p in params[span]]
+        if not all(taking_part[span]):
+            counts[index] = sum(map(bool, taking_part[span]))
+    if sum(counts) < len(params):
+        if any(param.grad is not None for param in compress(params, map(not_, taking_part))):
             return None
-        params, group_of = list(compress(params, states)), list(compress(group_of, states))
-        positions, states = list(compress(positions, states)), list(filter(None, states))
+        params, states = list(compress(params, taking_part)), list(compress(states, taking_part))
+        positions = list(compress(positions, taking_part))
 
-    with_maximum, with_compensation = _with_extras(params, group_of, rules)
-    grads = list(map(_GRAD, params))
+    columns = columns_of(configs, counts, params)
+    grads = [param.grad for param in params]
     written = params
     try:
-        for key in _STATE_KEYS:
-            written += map(itemgetter(key), states)
-        written += [states[index]["max_exp_avg_sq"] for index in with_maximum]
-        written += [states[index]["compensation"] for index in with_compensation]
+        for key, owners in columns:
+            if isinstance(owners, range):
+                written += map(itemgetter(key), states[owners.start : owners.stop])
+            else:
+                written += [states[owner][key] for owner in owners]
     except KeyError:
         return None
-    structure = Structure(rules, group_of, positions, with_maximum, with_compensation)
-    hyperparameters = [options.hyperparameters_of(group) for group in groups]
-    return Operands(structure, written, grads, hyperparameters, scaling)
+    values = list(map(options.values_of, groups, rules))
+    return Operands(Structure(configs, counts, positions, columns), written, grads, values, scaling)
 
 
 def gather_traceably(
-    groups: list[options.Group], state: Mapping[Tensor, Any], scaling: Scaling
+    groups: list[Group], rules: list[Rule], state: Mapping[Tensor, Any], scaling: Scaling
 ) -> Operands:
     """`gather` in plain loops, for torch.compile, of the parameters that have a gradient."""
-    rules = [options.rule_of(group) for group in groups]
-    everyone = [(index, param) for index, group in enumerate(groups) for param in group["params"]]
-    positions = [i for i, (_, param) in enumerate(everyone) if param.grad is not None]
-    group_of = [everyone[i][0] for i in positions]
-    params = [everyone[i][1] for i in positions]
-    with_maximum, with_compensation = _with_extras(params, group_of, rules)
-    written = list(params)
-    for key in _STATE_KEYS:
-        written += [state[param][key] for param in params]
-    written += [state[params[index]]["max_exp_avg_sq"] for index in with_maximum]
-    written += [state[params[index]]["compensation"] for index in with_compensation]
-    structure = Structure(rules, group_of, positions, with_maximum, with_compensation)
-    hyperparameters = [options.hyperparameters_of(group) for group in groups]
-    return Operands(structure, written, [param.grad for param in params], hyperparameters, scaling)
+    pairs = list(zip(groups, rules, strict=True))
+    configs = [options.config_of(group, rule) for group, rule in pairs]
+    everyone = [param for group in groups for param in group["params"]]
+    positions = [i for i, param in enumerate(everyone) if param.grad is not None]
+    counts = [len([p for p in group["params"] if p.grad is not None]) for group in groups]
+    params = [everyone[i] for i in positions]
+    columns = columns_of(configs, counts, params)
+    written = params + [state[params[i]][key] for key, owners in columns for i in owners]
+    values = [options.values_of(group, rule) for group, rule in pairs]
+    structure = Structure(configs, counts, positions, columns)
+    return Operands(structure, written, [param.grad for param in params], values, scaling)
 
 
-def _with_extras(
-    params: list[Tensor], group_of: list[int], rules: list[Rule]
-) -> tuple[list[int], list[int]]:
-    """The parameters that have a maximum, and those that have a compensation."""
-    if not any(rule.amsgrad or rule.rounding == "kahan" for rule in rules):
-        return [], []
-    return (
-        [i for i, group in enumerate(group_of) if rules[group].amsgrad],
-        [i for i, group in enumerate(group_of) if needs_compensation(params[i], rules[group])],
-    )
+def densified(operands: Operands) -> Operands:
+    """`operands` with a dense copy of each sparse gradient, if its rule takes one."""
+    structure, grads = operands.structure, list(operands.grads)
+    for number, (grad, group) in enumerate(zip(grads, structure.groups(), strict=True)):
+        if grad is not None and grad.is_sparse and structure.configs[group].rule.takes_sparse:
+            grads[number] = grad.to_dense()
+    return operands._replace(grads=grads)
 
 
-def check_gradient(grad: Tensor) -> None:
-    """Raises torch's error for a sparse gradient."""
+def check_gradient(grad: Tensor, rule: Rule) -> None:
+    """Raises torch's errors for a gradient that `rule` cannot take."""
     if grad.layout != torch.strided:
-        raise RuntimeError(
-            "Adam does not support sparse gradients, please consider SparseAdam instead"
-        )
+        raise RuntimeError(f"{rule.name} does not support sparse gradients{rule.sparse_hint}")
+    if rule.matrix is not None and grad.is_complex():
+        raise RuntimeError(f"{rule.name} does not support complex parameters")
 
 
-def problem_with(entry: Entry) -> str | None:
+def problem_with(entry: Entry, config: GroupConfig) -> str | None:
     """Why no step can be taken on `entry`, if none can."""
-    param = entry.param
+    param = entry["param"]
     if not (param.is_floating_point() or param.is_complex()):
         return f"its dtype is {param.dtype}, which is neither floating point nor complex"
-    for name, tensor in zip(Entry._fields, entry, strict=True):
-        if tensor is None or name == "step":
+    if config.rule.matrix is not None and param.dim() < 2:
+        return f"{config.rule.name} needs a matrix, and its shape is {list(param.shape)}"
+    codes = config.moments if is_quantized(param, config) else ()
+    scales = [quantization.scale_key(name) for name in codes]
+    for name, tensor in entry.items():
+        if name == "step":
             continue
         what = "it" if name == "param" else f"its {name}"
         if tensor.layout != torch.strided:
             return f"{what} has the layout {tensor.layout}"
-        if tensor.shape != param.shape:
-            return f"{what} has the shape {list(tensor.shape)}, not {list(param.shape)}"
+        shape = [quantization.blocks(param.numel())] if name in scales else list(param.shape)
+        if list(tensor.shape) != shape:
+            return f"{what} has the shape {list(tensor.shape)}, not {shape}"
         if tensor.device != param.device:
             return f"{what} is on {tensor.device}, not on {param.device}"
-        kind = (tensor.is_complex(), tensor.is_floating_point())
-        if kind != (param.is_complex(), param.is_floating_point()):
+        if name in scales:
+            suits = tensor.dtype == quantization.SCALE_DTYPE
+        elif name in codes:
+            suits = tensor.dtype == torch.int8
+        else:
+            suits = tensor.is_complex() if param.is_complex() else tensor.is_floating_point()
+        if not suits:
             return f"{what} has the dtype {tensor.dtype}, which does not go with {param.dtype}"
+        if name in scales and not tensor.is_contiguous():
+            return f"{what} is not contiguous"
         if name != "grad" and _repeats_elements(tensor):
             return f"several elements of {what} share one memory location"
     return None
+
+
+def is_step_for(step: object, param: Tensor) -> bool:
+    """Whether `step` is a count in the form that a plan takes: one fp32 beside `param`."""
+    return (
+        isinstance(step, Tensor)
+        and step.dtype == torch.float32
+        and step.device == param.device
+        and step.dim() == 0
+    )
 
 
 def _repeats_elements(tensor: Tensor) -> bool:

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import struct
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from truefold import compat
@@ -21,34 +19,21 @@ from truefold.compat import routes
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.compat.torch_internals.sharding import Shard
 from truefold.optim import options
-from truefold.optim.aten_step import step
-from truefold.optim.engine.grad_norm import Norm
-from truefold.optim.engine.operands import Entry, Operands, check_gradient, problem_with
-from truefold.optim.engine.param_info import Member, describe
-from truefold.optim.state import is_step_for
-from truefold.optim.triton_step.launches import UpdateLaunch
-from truefold.optim.triton_step.tables import NO_GRADIENT, LiveTable
+from truefold.optim.engine import matrix_batches
+from truefold.optim.engine.grad_norm import Norm, skip_unless_finite
+from truefold.optim.engine.operands import (
+    Entry,
+    Operands,
+    check_gradient,
+    is_step_for,
+    problem_with,
+)
+from truefold.optim.engine.param_info import ParamInfo, describe
+from truefold.optim.engine.passes import Pass, Passes
+from truefold.optim.triton_step.tables import NO_GRADIENT
 
-
-@dataclass(frozen=True)
-class Part:
-    """Parameters that a step takes together. On a kernel's route, a part is one launch.
-
-    Attributes:
-        route: "gpu", "interpreter" or "aten", which is torch's own operations.
-        reason: Why that route.
-        device: Where the parameters are.
-        dtype: Their dtype, or that of their real view.
-        tensors: How many there are.
-        source: The Triton kernel; None on the "aten" route.
-    """
-
-    route: str
-    reason: str
-    device: torch.device
-    dtype: torch.dtype
-    tensors: int
-    source: str | None = field(repr=False)
+# The address of a tensor whose storage was freed is its bare offset, which is nearly always lower.
+_LOW_ADDRESS = 1 << 36
 
 
 class Plan:
@@ -60,11 +45,14 @@ class Plan:
     def __init__(self, operands: Operands, shards: Sequence[Shard | None] | None) -> None:
         structure = self._structure = operands.structure
         self.shards = shards
-        self._count = count = len(structure.groups)
+        self._count = count = len(structure.positions)
         self._owners = structure.owners()
-        for index, rule in enumerate(structure.rules):
-            options.check_rule(rule, f"parameter group {index}")
-        members = self._admit(operands)
+        self._rules = [config.rule for config in structure.configs]
+        self._skips = operands.scaling.skipped is not None
+        self._checked_state: object = None
+        for index, config in enumerate(structure.configs):
+            options.check_config(config, f"parameter group {index}")
+        infos = self._admit(operands)
 
         written = operands.written
         grads = _with_stand_ins(operands)
@@ -76,10 +64,12 @@ class Plan:
         self._addresses = list(map(self._address, written))
         self._aliasing = self._aliasing_of(self._addresses)
         self._pack = struct.Struct(f"{count}q").pack
+        self._grad_addresses: list[int] = []
+        self._packed = b""
 
-        self._gpus = {member.device.index for member in members if member.device.type == "cuda"}
+        self._gpus = {info.device.index for info in infos if info.device.type == "cuda"}
         self._surroundings = self._survey()
-        self._assign(members)
+        self._assign(infos, operands)
         self._point_at(self._addresses)
 
     def accepts(self, operands: Operands) -> bool:
@@ -92,10 +82,13 @@ class Plan:
             return False
         if any(operands.grads[number] is not None for number in self._left_out):
             return False
-        if self._survey() != self._surroundings:
+        if self._survey() != self._surroundings or self._skips != (
+            operands.scaling.skipped is not None
+        ):
             return False
         addresses = list(map(self._address, params))
-        if operands.sealed and addresses == self._param_addresses:
+        state_is_known = operands.private is not None and operands.private is self._checked_state
+        if state_is_known and addresses == self._param_addresses:
             return True
 
         state = operands.written[self._count :]
@@ -105,7 +98,11 @@ class Plan:
         if addresses != self._addresses:
             if self._aliasing_of(addresses) != self._aliasing:
                 return False
+            moves = zip(operands.written, addresses, self._addresses, strict=False)
+            if any(_lacks_storage(tensor) for tensor, new, old in moves if new != old):
+                return False
             self._point_at(addresses)
+        self._checked_state = operands.private
         return True
 
     def run(self, operands: Operands) -> Tensor | None:
@@ -114,29 +111,29 @@ class Plan:
         Returns:
             The gradients' norm, if any parameter is clipped.
         """
-        values = [options.settle(each, i) for i, each in enumerate(operands.hyperparameters)]
-        operands = operands._replace(hyperparameters=values)
-        scaling = operands.scaling
+        values = list(map(options.settle, operands.values, self._rules, range(len(self._rules))))
+        operands = operands._replace(values=values)
         grad_addresses = self._gradient_addresses(operands)
-        for live in self._live.values():
+        for live in self._passes.live.values():
             live.refresh(values, grad_addresses)
 
-        if scaling.grad_scale is not None:
-            for update in self._aten:
-                update.unscale(operands, scaling.grad_scale)
-        grad_norm = self._norm.run(operands) if self._norm else None
-        for launch in self._launches:
-            launch.run(grad_norm, scaling)
-        for update in self._aten:
-            update.run(operands, grad_norm)
+        if (grad_scale := operands.scaling.grad_scale) is not None:
+            for update in self._passes.aten:
+                update.unscale(operands, grad_scale)
+        norms = [norm.run(operands) for norm in self._norms]
+        grad_norm = norms[0] if self._clips else None
+        if self._skips and norms:
+            operands = operands._replace(scaling=skip_unless_finite(norms, operands.scaling))
+        for stage in self._stages:
+            stage.run(operands, grad_norm)
         self.advance_versions(operands)
         return grad_norm
 
     def advance_versions(self, operands: Operands) -> None:
         """Tells autograd which of `operands` a step wrote."""
         written, grads = operands.written, operands.grads
-        if operands.sealed:
-            # Nothing has saved the state, and its counters advanced once since anyone read them.
+        if operands.private is not None:
+            # Autograd cannot have saved what it has never seen.
             written = written[: self._count]
         if not self._complete:
             present = [grad is not None for grad in grads]
@@ -145,57 +142,49 @@ class Plan:
         if operands.scaling.grad_scale is not None:
             internals.advance_versions([grad for grad in grads if grad is not None])
 
-    def _admit(self, operands: Operands) -> list[Member]:
-        """The members. A parameter that cannot be stepped is an error only if it has a gradient."""
-        members, self._left_out = [], []
-        for number, slots in enumerate(operands.structure.slots()):
-            entry = operands.entry(slots)
-            if entry.grad is not None:
-                check_gradient(entry.grad)
-            if (problem := problem_with(entry) or _storage_problem(entry)) is None:
+    def _admit(self, operands: Operands) -> list[ParamInfo]:
+        """Each parameter's first pass. To be unfit for a step is an error only with a gradient."""
+        structure = operands.structure
+        infos, self._left_out = [], []
+        for group, slots in zip(structure.groups(), structure.slots(), strict=True):
+            number, entry, config = slots["param"], operands.entry(slots), structure.configs[group]
+            if "grad" in entry:
+                check_gradient(entry["grad"], config.rule)
+            if (problem := problem_with(entry, config) or _storage_problem(entry)) is None:
                 shard = self.shards[number] if self.shards else None
-                members.append(describe(operands, number, slots, shard))
-            elif entry.grad is None:
+                whole = config.rule.matrix is None
+                infos.append(
+                    describe(operands, slots, group, shard, "whole" if whole else "direction")
+                )
+            elif "grad" not in entry:
                 self._left_out.append(number)
             else:
-                raise RuntimeError(f"cannot step {operands.structure.name(number)}: {problem}")
+                raise RuntimeError(f"cannot step {structure.name(number)}: {problem}")
         self._complete = all(grad is not None for grad in operands.grads)
-        return members
+        return infos
 
-    def _assign(self, members: list[Member]) -> None:
-        """Sorts the members into launches and calls of torch's operations."""
-        groups = len(self._structure.rules)
-        devices = {member.device for member in members if member.obstacle is None}
-        chosen = {device: routes.choose(device) for device in devices}
-        self._live = {d: LiveTable(d) for d, route in chosen.items() if route.name != "aten"}
-        batches: dict[Hashable, list[Member]] = defaultdict(list)
-        turns: Counter[int] = Counter()
-        for member in members:
-            # A parameter that is listed twice is stepped twice, one step after the other.
-            address = self._addresses[member.number]
-            turn = turns[address] if address else 0
-            turns[address] += 1
-            if member.obstacle is None and member.device in self._live:
-                kind: Hashable = member.variant._replace(amsgrad=False)
-            else:
-                kind = (member.variant, member.group, member.obstacle, step.is_fusable(member))
-            batches[member.device, kind, turn].append(member)
+    def _assign(self, infos: list[ParamInfo], operands: Operands) -> None:
+        """Lays out the step: its norms, and then its stages."""
+        # A parameter that is listed twice is stepped twice, one step after the other.
+        turns: dict[int, list[ParamInfo]] = defaultdict(list)
+        seen: Counter[int] = Counter()
+        for info in infos:
+            address = self._addresses[info.number]
+            turns[seen[address] if address else 0].append(info)
+            seen[address] += 1
 
-        self._launches: list[UpdateLaunch] = []
-        self._aten: list[step.AtenUpdate] = []
-        parts = []
-        for batch in batches.values():
-            first, source = batch[0], None
-            route = routes.Route("aten", first.obstacle) if first.obstacle else chosen[first.device]
-            if route.name == "aten":
-                self._aten.append(step.AtenUpdate(batch))
-            else:
-                self._launches.append(UpdateLaunch(batch, groups, self._live[first.device]))
-                source = self._launches[-1].source.text
-            parts.append(Part(*route, first.device, first.variant.param, len(batch), source))
-        self.parts = tuple(parts)
-        clipped = [member for member in members if member.clips]
-        self._norm = Norm(clipped, groups, self._live) if clipped else None
+        self._passes = passes = Passes(operands.structure, infos)
+        self._stages: list[Pass | matrix_batches.MatrixBatch] = []
+        for turn in turns.values():
+            self._stages += passes.over([info for info in turn if info.variant.phase == "whole"])
+            matrices = [info for info in turn if info.variant.phase != "whole"]
+            self._stages += matrix_batches.batches(matrices, operands, passes)
+        self.parts = tuple(passes.parts)
+
+        clipped = [info for info in infos if info.clips]
+        watched = [info for info in infos if self._skips and not info.clips]
+        self._clips = bool(clipped)
+        self._norms = [Norm(each, passes.live) for each in (clipped, watched) if each]
 
     def _survey(self) -> list[object]:
         """What a plan depends on besides its operands. Its tables belong to one stream."""
@@ -212,23 +201,25 @@ class Plan:
 
     def _point_at(self, addresses: list[int]) -> None:
         # Should an upload fail, the next step sends them all again.
-        self._addresses = self._param_addresses = []
-        for launch in self._launches:
+        self._addresses = self._param_addresses = [NO_GRADIENT] * len(addresses)
+        for launch in self._passes.launches:
             launch.table.point_at(addresses)
         self._addresses, self._param_addresses = addresses, addresses[: self._count]
 
     def _gradient_addresses(self, operands: Operands) -> bytes:
         grads: list[Any] = operands.grads
         if self._complete:
-            packed = self._pack(*map(self._address, grads))
+            addresses = list(map(self._address, grads))
         else:
-            packed = self._pack(*[NO_GRADIENT if g is None else self._address(g) for g in grads])
-        if bytes(8) in packed:
-            for number, address in enumerate(memoryview(packed).cast("q")):
-                if not address and _is_freed(grads[number]):
-                    name = operands.structure.name(number)
-                    raise RuntimeError(f"cannot step {name}: the storage of its grad was freed")
-        return packed
+            addresses = [NO_GRADIENT if grad is None else self._address(grad) for grad in grads]
+        if addresses != self._grad_addresses:
+            if min(addresses) < _LOW_ADDRESS:
+                for number, address in enumerate(addresses):
+                    if 0 <= address < _LOW_ADDRESS and _lacks_storage(grads[number]):
+                        name = operands.structure.name(number)
+                        raise RuntimeError(f"cannot step {name}: the storage of its grad was freed")
+            self._grad_addresses, self._packed = addresses, self._pack(*addresses)
+        return self._packed
 
 
 def _with_stand_ins(operands: Operands) -> list[Tensor]:
@@ -241,18 +232,19 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr() if internals.is_ordinary(tensor) else 0
 
 
-def _is_freed(tensor: Tensor) -> bool:
-    return (
-        internals.is_ordinary(tensor)
-        and tensor.numel() > 0
-        and not tensor.untyped_storage().nbytes()
-    )
+def _lacks_storage(tensor: Tensor) -> bool:
+    """Whether `tensor`'s storage was freed, or resized so that some elements lie outside it."""
+    if not internals.is_ordinary(tensor) or not tensor.numel():
+        return False
+    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (int(tensor.storage_offset()) + reach + 1) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() < end
 
 
 def _storage_problem(entry: Entry) -> str | None:
-    for name, tensor in zip(Entry._fields, entry, strict=True):
-        if tensor is not None and _is_freed(tensor):
+    for name, tensor in entry.items():
+        if _lacks_storage(tensor):
             return f"the storage of its {name} was freed"
-    if not is_step_for(entry.step, entry.param):
-        return f"its step is not one float32 on {entry.param.device}"
+    if "step" in entry and not is_step_for(entry["step"], entry["param"]):
+        return f"its step is not one float32 on {entry['param'].device}"
     return None

@@ -59,11 +59,11 @@ def stochastic_fp16(x, noise):
 
 
 class Noise(NamedTuple):
-    """Sixteen random bits for each element of each tensor that a step rounds."""
+    """Sixteen random bits for each element of the parameter, and of each kind of moment."""
 
     param: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    signed: Tensor
+    squared: Tensor
 
 
 def key_of(seed: int, position: int) -> int:

@@ -1,110 +1,97 @@
-"""Holds an optimizer's state, and knows when nobody else can have touched it.
+"""Holds an optimizer's state, and knows whether anyone else has ever had it.
 
-A kernel writes through raw addresses, so a step must first check that no tensor has moved or been
-reshaped. Three of a parameter's five tensors are state, and for a thousand small parameters
-checking those takes longer than the kernel. But state can change only through a reference to it.
-So once the vault holds the only references, it is sealed, and stays so until it is asked for the
-state again. While it is sealed, a step checks parameters and gradients alone.
+A kernel writes through raw addresses, so a step first checks that no tensor has moved or been
+reshaped. Most of a parameter's tensors are state, and for a thousand small parameters checking
+those takes longer than the kernel. But what the optimizer made and never handed out cannot have
+changed. So the state is private until `expose` is first called, and is checked at every step from
+then on, for good: nothing tells when the last outside reference is gone.
 """
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.optim import options
-from truefold.optim.engine.operands import Operands, Scaling, gather
+from truefold.optim.engine.operands import Operands, Scaling, Structure, gather
 from truefold.optim.options import Group
+from truefold.optim.rules.rule import Rule
 
 States = defaultdict[Tensor, Any]
 
-_GRAD = attrgetter("grad")
 
+class _Gathered(NamedTuple):
+    """The tensors of the last step, and the groups' parameters that they were gathered for.
 
-class _Seal(NamedTuple):
-    """The operands at the time of sealing, and the parameters that they were gathered from."""
+    Attributes:
+        token: See `Operands.private`.
+        storages: Of the state. Its memory stays ours, even if a walk over the collector's objects
+            finds a private tensor and points it elsewhere.
+    """
 
-    operands: Operands
+    structure: Structure
+    written: list[Tensor]
+    token: object
     groups: list[list[Tensor]]
     stepped: list[Tensor]
-    stateless: list[Tensor]
+    left_out: list[Tensor]
+    storages: list[UntypedStorage]
 
 
-class Vault:
+class StateGuard:
     """An optimizer's state."""
 
-    def __init__(self, states: States) -> None:
-        self._states = states
-        self._seal: _Seal | None = None
-        self._quiet_steps = 0
+    def __init__(self, states: States | None = None) -> None:
+        """Starts empty and private, or with `states` that came from outside."""
+        self._states: States = defaultdict(dict) if states is None else states
+        self._private = states is None
+        self._gathered: _Gathered | None = None
 
-    def open(self) -> States:
-        """The state, to do anything with."""
-        self._seal = None
-        self._quiet_steps = 0
+    def expose(self) -> States:
+        """The state, for anyone to keep and to do anything with."""
+        self._private = False
+        return self.borrow()
+
+    def borrow(self) -> States:
+        """The state, for the optimizer to change before its next step, and to show to nobody."""
+        self._gathered = None
         return self._states
 
-    def operands(self, groups: list[Group], scaling: Scaling) -> Operands | None:
-        """As `gather`. Sealed operands have the same state as the operands before them."""
-        if self._seal is not None:
-            if (operands := _unchanged(self._seal, groups, scaling)) is not None:
-                return operands
-            self.open()
-        # Counting references takes as long as several steps, so each failure doubles the wait.
-        self._quiet_steps += 1
-        due = self._quiet_steps > 1 and self._quiet_steps.bit_count() == 1
-        alone = due and internals.COUNTS_HOLDERS and self._is_sole_holder()
-        operands = gather(groups, self._states, scaling)
-        if alone and operands is not None:
-            self._seal = _Seal(
-                operands._replace(grads=[], scaling=Scaling()),
+    def replace(self, states: States) -> None:
+        """Replaces the state with a new dict, of the tensors that it has and of new ones."""
+        self._private = self._private or not any(self._states.values())
+        self._gathered, self._states = None, states
+
+    def operands(self, groups: list[Group], rules: list[Rule], scaling: Scaling) -> Operands | None:
+        """As `gather`."""
+        if (last := self._gathered) is not None and _still_holds(last, groups, rules):
+            grads = [param.grad for param in last.stepped]
+            values = list(map(options.values_of, groups, rules))
+            return Operands(last.structure, last.written, grads, values, scaling, last.token)
+        operands = gather(groups, rules, self.borrow(), scaling)
+        if self._private and operands is not None:
+            count, taking_part = len(operands.grads), set(operands.structure.positions)
+            everyone = [param for group in groups for param in group["params"]]
+            self._gathered = _Gathered(
+                operands.structure,
+                operands.written,
+                object(),
                 [list(group["params"]) for group in groups],
-                operands.written[: len(operands.grads)],
-                [p for group in groups for p in group["params"] if not self._states.get(p)],
+                operands.written[:count],
+                [param for position, param in enumerate(everyone) if position not in taking_part],
+                [x.untyped_storage() for x in operands.written[count:] if internals.is_ordinary(x)],
             )
         return operands
 
-    def _is_sole_holder(self) -> bool:
-        usual = _usual_holders()
-        return all(usual[kind] == count for kind, count in self._holders())
 
-    def _holders(self) -> Iterator[tuple[str, object]]:
-        """How many references there are to each thing through which the state could change."""
-        yield "states", sys.getrefcount(self._states)
-        for state in self._states.values():
-            yield "state", sys.getrefcount(state) if isinstance(state, dict) else None
-            for value in state.values():
-                if isinstance(value, Tensor):
-                    yield "tensor", internals.holders(value)
-
-
-@functools.cache
-def _usual_holders() -> dict[str, object]:
-    """The counts in a vault that is known to be the only holder. They vary with the versions."""
-    with torch.inference_mode(False):
-        probe = Vault(defaultdict(dict))
-        probe.open()[torch.zeros(1, device="cpu")]["step"] = torch.zeros(1, device="cpu")
-    return dict(probe._holders())
-
-
-def _unchanged(seal: _Seal, groups: list[Group], scaling: Scaling) -> Operands | None:
-    """The sealed operands with today's gradients and options, if the groups are as they were."""
-    structure = seal.operands.structure
-    if [options.rule_of(group) for group in groups] != structure.rules:
-        return None
-    for group, params in zip(groups, seal.groups, strict=True):
+def _still_holds(last: _Gathered, groups: list[Group], rules: list[Rule]) -> bool:
+    if list(map(options.config_of, groups, rules)) != last.structure.configs:
+        return False
+    for group, params in zip(groups, last.groups, strict=True):
         if len(group["params"]) != len(params) or not all(map(is_, group["params"], params)):
-            return None
-    if any(param.grad is not None for param in seal.stateless):
-        return None
-    grads = list(map(_GRAD, seal.stepped))
-    hyperparameters = [options.hyperparameters_of(group) for group in groups]
-    return Operands(structure, seal.operands.written, grads, hyperparameters, scaling, sealed=True)
+            return False
+    return all(param.grad is None for param in last.left_out)

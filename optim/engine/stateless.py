@@ -7,18 +7,20 @@ the same to the bit, and compiling takes no longer for a large model's kernels t
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim.engine.operands import Operands, Scaling, Structure
+from truefold.optim.engine.operands import Operands, Scaling, Structure, columns_of
 from truefold.optim.engine.stepper import Stepper
-from truefold.optim.options import SCALARS, Hyperparameters, Rounding, Rule
+from truefold.optim.options import GroupConfig, GroupValues, Rounding
+from truefold.optim.rules.rule import RULES
 
 _ROUNDINGS = get_args(Rounding)
-_SETTINGS = 7  # The ints that `_operation` gets for each group.
 
 # The plans that CUDA graphs point into, which must outlive their stepper.
 _captured: list[object] = []
@@ -55,7 +57,7 @@ def traced_step(operands: Operands) -> Tensor | None:
     grads: list[Any] = operands.grads
     if not grads:
         return None
-    grad_scale, found_inf = operands.scaling
+    grad_scale, found_inf, skipped = operands.scaling
     if grad_scale is not None:
         for grad in grads:
             grad.mul_(grad_scale.to(grad.device).reciprocal().reshape(()))
@@ -65,15 +67,14 @@ def traced_step(operands: Operands) -> Tensor | None:
     settings: list[int] = []
     # A float argument would be a constant of the graph. A product with a tensor is an input.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    for rule, values in zip(structure.rules, operands.hyperparameters, strict=True):
-        for value in values[: len(SCALARS)]:
+    for config, values in zip(structure.configs, operands.values, strict=True):
+        for value in values.scalars:
             is_number.append(not isinstance(value, Tensor))
             scalars.append(value if isinstance(value, Tensor) else one * value)
-        settings += [int(rule.amsgrad), int(rule.clips), _ROUNDINGS.index(rule.rounding)]
-        settings += [int(rule.dither_moments), rule.seed]
-        settings += [int(values.maximize), int(values.decoupled)]
+        settings += _encode(config) + [int(switch) for switch in values.switches]
 
-    clipped = [g for g, i in zip(grads, structure.groups, strict=True) if structure.rules[i].clips]
+    pairs = zip(grads, structure.groups(), strict=True)
+    clipped = [grad for grad, group in pairs if structure.configs[group].clips]
     grad_norm = None
     if clipped:
         wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in clipped)
@@ -82,48 +83,70 @@ def traced_step(operands: Operands) -> Tensor | None:
     _OPERATION(
         operands.written,
         grad_norm,
+        skipped,
         grads,
         found_inf,
         scalars,
         is_number,
         settings,
-        structure.groups,
+        structure.counts,
         list(structure.positions),
-        structure.with_maximum,
-        structure.with_compensation,
     )
     return grad_norm
+
+
+def _encode(config: GroupConfig) -> list[int]:
+    """`config` as ints, which an operation can take."""
+    return [
+        config.rule.number,
+        *[int(moment.name in config.moments) for moment in config.rule.moments],
+        *[int(x) for x in (config.counts, config.clips, config.dither_moments, config.quantized)],
+        _ROUNDINGS.index(config.rounding),
+        config.seed,
+        len(config.settings),
+        *config.settings,
+    ]
+
+
+def _decode(ints: Iterator[int]) -> GroupConfig:
+    rule = RULES[next(ints)]
+    moments = tuple([moment.name for moment in rule.moments if next(ints)])
+    counts, clips, dither, quantized = map(bool, islice(ints, 4))
+    rounding, seed = _ROUNDINGS[next(ints)], next(ints)
+    settings = tuple(islice(ints, next(ints)))
+    return GroupConfig(rule, moments, counts, clips, rounding, dither, quantized, seed, settings)
 
 
 def _operation(
     written: list[Tensor],
     grad_norm: Tensor | None,
+    skipped: Tensor | None,
     grads: list[Tensor | None],
     found_inf: Tensor | None,
     scalars: list[Tensor],
     is_number: list[bool],
     settings: list[int],
-    *indices: list[int],
+    counts: list[int],
+    positions: list[int],
 ) -> None:
-    values = [x.item() if number else x for x, number in zip(scalars, is_number, strict=True)]
-    rules, hyperparameters = [], []
-    for group in range(len(settings) // _SETTINGS):
-        own = settings[group * _SETTINGS : (group + 1) * _SETTINGS]
-        amsgrad, clips, rounding, dither, seed, maximize, decoupled = own
-        rules.append(Rule(bool(amsgrad), bool(clips), _ROUNDINGS[rounding], bool(dither), seed))
-        numbers = values[group * len(SCALARS) : (group + 1) * len(SCALARS)]
-        hyperparameters.append(Hyperparameters._make([*numbers, bool(maximize), bool(decoupled)]))
-    structure = Structure(rules, *indices)
-    measured = step(Operands(structure, written, grads, hyperparameters, Scaling(None, found_inf)))
+    numbers = (x.item() if number else x for x, number in zip(scalars, is_number, strict=True))
+    ints, configs, values = iter(settings), [], []
+    for _ in counts:
+        configs.append(_decode(ints))
+        rule = configs[-1].rule
+        switches = list(map(bool, islice(ints, len(rule.switches))))
+        values.append(GroupValues(list(islice(numbers, len(rule.scalars))), switches))
+    structure = Structure(configs, counts, positions, columns_of(configs, counts, written))
+    measured = step(Operands(structure, written, grads, values, Scaling(None, found_inf, skipped)))
     if grad_norm is not None and measured is not None:
         grad_norm.copy_(measured)
 
 
 if internals.STEP_IS_TRACEABLE:
     _OPERATION = internals.define_mutating_op(
-        "adam_step",
-        "(Tensor(a!)[] written, Tensor(b!)? grad_norm, Tensor[] grads, Tensor? found_inf, "
-        "Tensor[] scalars, bool[] is_number, int[] settings, int[] groups, int[] positions, "
-        "int[] with_maximum, int[] with_compensation) -> ()",
+        "optimizer_step",
+        "(Tensor(a!)[] written, Tensor(b!)? grad_norm, Tensor(c!)? skipped, Tensor[] grads, "
+        "Tensor? found_inf, Tensor[] scalars, bool[] is_number, int[] settings, int[] counts, "
+        "int[] positions) -> ()",
         _operation,
     )

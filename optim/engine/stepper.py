@@ -10,9 +10,9 @@ from torch import Tensor
 from truefold.compat.torch_internals import sharding
 from truefold.compat.torch_internals.sharding import Shard
 from truefold.optim.engine import capture
-from truefold.optim.engine.operands import Operands
-from truefold.optim.engine.plan import Part, Plan
-from truefold.optim.options import SCALARS
+from truefold.optim.engine.operands import Operands, densified
+from truefold.optim.engine.passes import Part
+from truefold.optim.engine.plan import Plan
 
 
 class Stepper:
@@ -26,6 +26,7 @@ class Stepper:
 
     def __init__(self) -> None:
         self._plan: Plan | None = None
+        self._has_sparse = False
         self.parts: tuple[Part, ...] = ()
         self.grad_norm: Tensor | None = None
         self.captured: list[object] = []
@@ -36,12 +37,15 @@ class Stepper:
         # Moving a gradient is a collective. It must not happen again on a rank that replans alone.
         local_grads: dict[int, Tensor] = {}
         if operands is not None and plan is not None and not capturing:
+            operands = densified(operands) if self._has_sparse else operands
             local, shards = _localize(operands, local_grads) if plan.shards else (operands, None)
             if shards == plan.shards and plan.accepts(local):
                 self._run(plan, local, operands)
                 return
 
         operands = complete()
+        self._has_sparse = any(grad is not None and grad.is_sparse for grad in operands.grads)
+        operands = densified(operands) if self._has_sparse else operands
         local, shards = _localize(operands, local_grads)
         if capturing:
             _check_capturable(local)
@@ -67,7 +71,7 @@ def _localize(
     """`operands` with each DTensor's local part in its place, and the parameters' shards."""
     dtensor = sharding.dtensor_classes()
     structure = operands.structure
-    params = operands.written[: len(structure.groups)]
+    params = operands.written[: len(structure.positions)]
     if not dtensor or not any(isinstance(param, dtensor) for param in params):
         return operands, None
     shards = [sharding.shard_of(param) if isinstance(param, dtensor) else None for param in params]
@@ -96,15 +100,14 @@ def _localize(
 def _check_capturable(operands: Operands) -> None:
     """Refuses what a graph would silently freeze, or leave out of its replays."""
     structure = operands.structure
-    for number, grad in enumerate(operands.grads):
+    for number, (grad, group) in enumerate(zip(operands.grads, structure.groups(), strict=True)):
         if grad is None:
             continue
         if not operands.written[number].is_cuda:
             raise RuntimeError(
                 f"a CUDA graph cannot step {structure.name(number)}, which is on {grad.device}"
             )
-        group = structure.groups[number]
-        for name, value in zip(SCALARS, operands.hyperparameters[group], strict=False):
+        for name, value in operands.values[group].by_name(structure.configs[group].rule).items():
             if isinstance(value, Tensor) and not value.is_cuda:
                 raise RuntimeError(
                     f"{name} of parameter group {group} is a tensor on {value.device}, which a "

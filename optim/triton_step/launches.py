@@ -1,7 +1,8 @@
-"""The kernel route: a table of members, and the kernel that runs over it."""
+"""The kernel route: a table of parameters, and the kernel that runs over it."""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -10,63 +11,64 @@ from torch import Tensor
 from truefold import compat
 from truefold.compat import routes
 from truefold.optim.engine import capture
-from truefold.optim.engine.operands import Scaling
-from truefold.optim.engine.param_info import Member
-from truefold.optim.triton_step import kernels
-from truefold.optim.triton_step.tables import (
-    GROUP_WORDS,
-    Item,
-    LiveTable,
-    Row,
-    Table,
-    tagged_address,
-)
+from truefold.optim.engine.operands import Operands, Scaling
+from truefold.optim.engine.param_info import DIRECTION_DTYPE, ParamInfo
+from truefold.optim.triton_step import norm_kernel, update_kernel
+from truefold.optim.triton_step.tables import Item, LiveTable, Row, Table, tagged_address
+
+_DIRECTION_BYTES = torch.finfo(DIRECTION_DTYPE).bits // 8
 
 
 class UpdateLaunch:
-    """Steps members that share a device, their dtypes and their rounding."""
+    """One pass over parameters on one device, whose variants differ at most in their moments."""
 
-    def __init__(self, members: Sequence[Member], groups: int, live: LiveTable) -> None:
-        device, geometry = members[0].device, kernels.UPDATE_GEOMETRY
-        amsgrad = any(member.variant.amsgrad for member in members)
-        variant = members[0].variant._replace(amsgrad=amsgrad)
-        self.source = kernels.update_source(variant, geometry, not compat.features().tl_reduce)
+    def __init__(self, infos: Sequence[ParamInfo], live: LiveTable) -> None:
+        device, variant = infos[0].device, infos[0].variant
+        kept = {name for info in infos for name in info.variant.moments}
+        moments = tuple(each.name for each in variant.rule.moments if each.name in kept)
+        variant = variant._replace(moments=moments)
+        geometry = update_kernel.geometry_of(variant)
+        self.source = update_kernel.update_source(variant, geometry, _is_oldest())
         self._kernel = routes.load(self.source, device)
         self._live = live
         items = []
-        for member in members:
+        for info in infos:
             row = Row(
-                grad=groups * GROUP_WORDS + member.number,
-                group=member.group,
-                clips=member.clips,
-                key=member.key,
-                origin=member.numbering.origin,
+                grad=info.number,
+                group=live.group_starts[info.group],
+                clips=info.clips,
+                key=info.key,
+                origin=info.numbering.origin,
+                direction=info.direction * _DIRECTION_BYTES,
+                lr_scale=struct.unpack("q", struct.pack("d", info.lr_scale))[0],
             )
-            items.append(Item(row, member.dims, member.operands, member.slots))
-        self.table = Table(items, geometry.chunk, device)
+            items.append(Item(row, info.dims, info.operands, info.slots))
+        self.table = Table(items, update_kernel.columns_of(variant), geometry.chunk, device)
 
-    def run(self, grad_norm: Tensor | None, scaling: Scaling) -> None:
-        """Queues the step."""
-        live = self._live
-        scalars = map(live.refer_to, (grad_norm, *scaling))
-        grid = (self.table.programs, 1, 1)
-        self._kernel.launch(grid, *self.table.arguments(), live.address, *scalars)
+    def run(
+        self, operands: Operands, grad_norm: Tensor | None, directions: Tensor | None = None
+    ) -> None:
+        """Queues the pass."""
+        live, scaling = self._live, operands.scaling
+        self._kernel.launch(
+            (self.table.programs, 1, 1),
+            *self.table.arguments(),
+            live.address,
+            0 if directions is None else directions.data_ptr(),
+            *map(live.refer_to, (grad_norm, scaling.grad_scale, scaling.found_inf)),
+        )
 
 
 class NormLaunch:
     """Sums the squares of gradients that share a device and a dtype."""
 
-    def __init__(self, members: Sequence[Member], groups: int, live: LiveTable) -> None:
-        device, geometry = members[0].device, kernels.NORM_GEOMETRY
-        oldest = not compat.features().tl_reduce
-        self.source = kernels.norm_source(members[0].variant.grad, geometry, oldest)
+    def __init__(self, infos: Sequence[ParamInfo], live: LiveTable) -> None:
+        device, geometry = infos[0].device, norm_kernel.GEOMETRY
+        self.source = norm_kernel.norm_source(infos[0].variant.grad, geometry, _is_oldest())
         self._kernel = routes.load(self.source, device)
         self._live = live
-        items = [
-            Item(Row(grad=groups * GROUP_WORDS + member.number), member.grad_dims, ("grad",))
-            for member in members
-        ]
-        self._table = Table(items, geometry.chunk, device)
+        items = [Item(Row(grad=info.number), info.grad_dims, ("grad",), {}) for info in infos]
+        self._table = Table(items, norm_kernel.COLUMNS, geometry.chunk, device)
         self._table.point_at(())
         with capture.suspended(device):
             self._partials = torch.empty(self._table.programs, dtype=torch.float64, device=device)
@@ -85,3 +87,7 @@ class NormLaunch:
             programs,
             carry,
         )
+
+
+def _is_oldest() -> bool:
+    return not compat.features().tl_reduce

@@ -1,7 +1,7 @@
 """The tables in device memory through which one launch reaches many tensors.
 
 A launch's own table describes its tensors, and is sent once. The live table holds what may change
-at every step: each group's hyperparameters, then each gradient's address. Both are 64-bit words.
+at every step: each gradient's address, then each group's options. Both are 64-bit words.
 A table is never rewritten, only replaced, so a queued or captured launch keeps what it was given.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -17,37 +18,27 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.optim.engine import capture, layout
-from truefold.optim.engine.operands import Entry, Slots
-from truefold.optim.options import SCALARS, Hyperparameters
-
-# What has strides. `element` is the number from which an element's random bits are made.
-OPERANDS = ("param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "compensation", "element")
+from truefold.optim.engine.operands import Slots, Structure
+from truefold.optim.options import GroupValues
 
 # In place of a gradient's address. Zero is taken: it is the address of an empty tensor.
 NO_GRADIENT = -1
 
-# A value and an address for each scalar, of which the address wins unless it is 0; two flags.
-_GROUP = struct.Struct("dq" * len(SCALARS) + "qq")
-GROUP_WORDS = _GROUP.size // 8
-
 
 class Row(NamedTuple):
-    """The words that describe one tensor. The first six are addresses, or 0 where there is none.
+    """The words that describe one tensor. Its addresses follow them.
 
     Attributes:
         grad: Which word of the live table holds the gradient's address.
         dense: Whether the operands are unbroken runs of memory in one order.
         dims: Which word of this table starts the tensor's `rank` dimensions, innermost first.
+        group: Which word of the live table starts its group's record.
         key: What its random bits are made from.
         origin: The number of its first element, for those bits.
+        direction: Where it starts in the scratch of a matrix stage, in bytes.
+        lr_scale: The bits of an fp64.
     """
 
-    param: int = 0
-    step: int = 0
-    exp_avg: int = 0
-    exp_avg_sq: int = 0
-    max_exp_avg_sq: int = 0
-    compensation: int = 0
     grad: int = 0
     first_program: int = 0
     programs: int = 0
@@ -59,24 +50,49 @@ class Row(NamedTuple):
     clips: int = 0
     key: int = 0
     origin: int = 0
+    direction: int = 0
+    lr_scale: int = 0
 
 
-assert Row._fields[:6] == Entry._fields[:6]
+class Columns(NamedTuple):
+    """What a kernel finds in its table for each tensor, besides a `Row`.
+
+    Attributes:
+        addressed: The tensors whose addresses follow the row; 0 for one that it lacks.
+        strided: What has strides. "element" is the number that random bits are made from.
+    """
+
+    addressed: tuple[str, ...]
+    strided: tuple[str, ...]
+
+    @property
+    def row_words(self) -> int:
+        """The length of a row, with its addresses."""
+        return len(Row._fields) + len(self.addressed)
+
+    @property
+    def dim_words(self) -> int:
+        """The length of a dimension's record. Any but a multiple of 8 costs a kernel registers."""
+        return (len(self.strided) + 8) // 8 * 8
+
+    def word(self, name: str) -> int:
+        """Which word of a row holds the address of `name`."""
+        return len(Row._fields) + self.addressed.index(name)
 
 
 class Item(NamedTuple):
     """A tensor to put in a table.
 
     Attributes:
-        row: Its row, less the addresses and what follows from `dims`.
-        operands: Which of `OPERANDS` the strides in `dims` belong to.
-        slots: Where its addresses are found; none if the kernel reads only the gradient.
+        row: Its row, less what follows from `dims`.
+        operands: What the strides in `dims` belong to.
+        slots: Where its addresses are found.
     """
 
     row: Row
     dims: tuple[layout.Dim, ...]
     operands: tuple[str, ...]
-    slots: Slots = ()
+    slots: Slots
 
 
 class Table:
@@ -87,18 +103,21 @@ class Table:
     gone. So the offset of element `i` is the sum of `i // period * jump`, with no remainders.
     """
 
-    def __init__(self, items: Sequence[Item], chunk: int, device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self, items: Sequence[Item], columns: Columns, chunk: int, device: torch.device
+    ) -> None:
+        self._device, self._columns, names = device, columns, columns.strided
         self._slots = [item.slots for item in items]
         self._words, dims, owners = array("q"), array("q"), array("i")
         for index, item in enumerate(items):
             numel = 1
-            start = len(items) * len(Row._fields) + len(dims)
-            reached = dict.fromkeys(OPERANDS, 0)
+            start = len(items) * columns.row_words + len(dims)
+            reached = dict.fromkeys(names, 0)
             for size, strides in item.dims:
-                stride = dict.fromkeys(OPERANDS, 0) | dict(zip(item.operands, strides, strict=True))
-                dims.extend([numel, *(stride[name] - reached[name] for name in OPERANDS)])
-                reached = {name: size * stride[name] for name in OPERANDS}
+                stride = dict.fromkeys(names, 0) | dict(zip(item.operands, strides, strict=True))
+                dims.extend([numel, *(stride[name] - reached[name] for name in names)])
+                dims.extend([0] * (columns.dim_words - 1 - len(names)))
+                reached = {name: size * stride[name] for name in names}
                 numel *= size
             # An empty tensor gets a program too, which advances its step count.
             programs = max(1, -(-numel // chunk))
@@ -110,7 +129,7 @@ class Table:
                 dims=start,
                 rank=len(item.dims),
             )
-            self._words.extend(row)
+            self._words.extend([*row, *[0] * len(columns.addressed)])
             owners += array("i", [index]) * programs
         self._words += dims
         self.programs = len(owners)
@@ -120,10 +139,10 @@ class Table:
 
     def point_at(self, addresses: Sequence[int]) -> None:
         """Sends the rows, with each slot's address taken from `addresses`."""
-        width = len(Row._fields)
-        for field, slots in enumerate(zip(*self._slots, strict=True)):
-            column = array("q", [0 if slot is None else addresses[slot] for slot in slots])
-            self._words[field : len(column) * width : width] = column
+        width = self._columns.row_words
+        for name in self._columns.addressed:
+            column = array("q", [addresses[own[name]] if name in own else 0 for own in self._slots])
+            self._words[self._columns.word(name) : len(column) * width : width] = column
         self._rows = capture.upload(self._words.tobytes(), self._device)
 
     def arguments(self) -> tuple[int, int, int]:
@@ -132,24 +151,34 @@ class Table:
 
 
 class LiveTable:
-    """One device's live table, sent again only when it differs."""
+    """One device's live table, sent again only when it differs.
 
-    def __init__(self, device: torch.device) -> None:
+    A group's record has a value and an address for each of its rule's scalars, of which the
+    address wins unless it is 0, and then a word for each switch.
+
+    Attributes:
+        group_starts: The first word of each group's record.
+    """
+
+    def __init__(self, device: torch.device, structure: Structure) -> None:
+        rules = [config.rule for config in structure.configs]
+        records = ["dq" * len(rule.scalars) + "q" * len(rule.switches) for rule in rules]
+        self.group_starts = list(accumulate(map(len, records), initial=len(structure.positions)))
+        self._pack = struct.Struct("".join(records)).pack
         self._device = device
         self._data = b""
         self._held: list[Tensor] = []
         self.address = 0
 
-    def refresh(self, groups: Sequence[Hyperparameters], grad_addresses: bytes) -> None:
+    def refresh(self, groups: Sequence[GroupValues], grad_addresses: bytes) -> None:
         """Brings the table up to date. Tensors among `groups` go in by address."""
         self._held = []
-        records = []
+        words: list[float] = []
         for group in groups:
-            words: list[float] = []
-            for value in group[: len(SCALARS)]:
+            for value in group.scalars:
                 words += (0.0, self.refer_to(value)) if isinstance(value, Tensor) else (value, 0)
-            records.append(_GROUP.pack(*words, group.maximize, group.decoupled))
-        data = b"".join([*records, grad_addresses])
+            words += group.switches
+        data = grad_addresses + self._pack(*words)
         if data != self._data:
             self._memory = capture.upload(data, self._device)
             self._data, self.address = data, self._memory.data_ptr()

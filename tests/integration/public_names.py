@@ -81,7 +81,8 @@ def _is_operator(kind, name):
     if name == "__init__" and dataclasses.is_dataclass(kind):
         return True
     code = getattr(getattr(kind, name, None), "__code__", None)
-    written = code and code.co_filename == inspect.getfile(kind)
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("truefold.")]
+    written = code and code.co_filename in map(inspect.getfile, ours)
     return name.endswith("__") and name != "__post_init__" and written
 
 

@@ -7,8 +7,10 @@ py_library(
     srcs = [
         "conftest.py",
         "reference.py",
+        "released.py",
         "sources.py",
     ],
+    data = glob(["data/*"]),
     visibility = ["//tests/integration/optim:__pkg__"],
     deps = ["//optim"],
 )

@@ -1,5 +1,8 @@
-"""The reference for every test: torch's plain loop, in float64 on the CPU, with float options."""
+"""References, above all torch's plain loop, in float64 on the CPU, with float options."""
 
+import functools
+
+import pytest
 import torch
 
 from truefold import optim
@@ -115,3 +118,57 @@ def follow(route, params, steps=3, kind=optim.AdamW, **options):
     shadow.check()
     route.check(optimizer)
     return optimizer
+
+
+class PlainLion(torch.optim.Optimizer):
+    """Lion, line by line from its paper."""
+
+    def __init__(self, params, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0, maximize=False):
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            for param in group["params"]:
+                grad = -param.grad if group["maximize"] else param.grad
+                m = self.state[param].get("exp_avg", torch.zeros_like(param))
+                direction = (beta1 * m + (1 - beta1) * grad).sign()
+                param -= lr * (direction + group["weight_decay"] * param)
+                self.state[param]["exp_avg"] = beta2 * m + (1 - beta2) * grad
+
+
+def step_beside(ours, theirs, steps=1, limit=None):
+    """Steps two optimizers on the same random gradients. The second has `widened` parameters."""
+    params, copies = (
+        [param for group in each.param_groups for param in group["params"]]
+        for each in (ours, theirs)
+    )
+    for _ in range(steps):
+        give_gradients(params)
+        for param, twin in zip(params, copies, strict=True):
+            twin.grad = widened(param.grad).to(twin.dtype)
+        if limit is not None:
+            torch.nn.utils.clip_grad_norm_(copies, limit)
+        ours.step()
+        theirs.step()
+
+
+def optim_info(name):
+    pytest.importorskip("expecttest", reason="torch's test database imports it")
+    from torch.testing._internal.common_optimizers import optim_db
+
+    return next(info for info in optim_db if info.optim_cls.__name__ == name)
+
+
+def kinds(**options):
+    """Parametrizes `make` with each optimizer, set up so that it has state."""
+    makers = {
+        "AdamW": functools.partial(optim.AdamW, lr=0.1),
+        "SGD": functools.partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
+        "Lion": functools.partial(optim.Lion, lr=0.1),
+        "Muon": functools.partial(optim.Muon, lr=0.1),
+    }
+    bound = [functools.partial(maker, **options) for maker in makers.values()]
+    return pytest.mark.parametrize("make", bound, ids=list(makers))

@@ -6,12 +6,20 @@ import pytest
 import torch
 
 from tests.harness.depth import DEEP
-from tests.optim.reference import assert_same_bits, everything, give_gradients, parameters, twins
-from tests.optim.sources import VARIANTS
+from tests.optim.reference import (
+    assert_same_bits,
+    everything,
+    give_gradients,
+    kinds,
+    parameters,
+    twins,
+)
+from tests.optim.sources import VARIANTS, label, source_of
 from truefold import compat, optim
 from truefold.compat import compiler
 from truefold.compat.torch_internals import optimizer as internals
-from truefold.optim.triton_step import kernels
+from truefold.optim.engine.param_info import KERNEL_DTYPES
+from truefold.optim.triton_step import norm_kernel
 
 traceable = pytest.mark.skipif(not internals.STEP_IS_TRACEABLE, reason="needs torch 2.11")
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -29,17 +37,17 @@ def oldest():
     return not compat.features().tl_reduce
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
+@pytest.mark.parametrize("variant", VARIANTS, ids=label)
 def test_the_update_moves_every_operand_in_16_byte_accesses(variant, oldest):
-    source = kernels.update_source(variant, kernels.UPDATE_GEOMETRY, oldest)
-    operands = 4 + variant.amsgrad + (variant.rounding == "kahan")
-    assert vector_accesses(source, "ld") >= operands
-    assert vector_accesses(source, "st") >= operands
+    source = source_of(variant, oldest)
+    wide = [name for name, dtype in variant.tensors().items() if dtype != torch.int8]
+    assert vector_accesses(source, "ld") >= len(wide) - (variant.phase == "direction")
+    assert vector_accesses(source, "st") >= len(wide) - (variant.phase == "apply")
 
 
-@pytest.mark.parametrize("dtype", kernels.TYPES, ids=str)
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 def test_the_norm_reads_in_16_byte_accesses(dtype, oldest):
-    assert vector_accesses(kernels.norm_source(dtype, kernels.NORM_GEOMETRY, oldest), "ld")
+    assert vector_accesses(norm_kernel.norm_source(dtype, norm_kernel.GEOMETRY, oldest), "ld")
 
 
 @pytest.fixture
@@ -83,6 +91,31 @@ def test_tensor_betas_and_a_scheduler_make_one_graph(kernel, counter):
     # The parameter of shape (1,) never gets a gradient.
     params = parameters(kernel.device, (), 1, (3, 4)) + parameters(kernel.device, 9, dtype=BF16)
     kernel.check(race(params, make, lambda f: torch.compile(f, backend=counter, fullgraph=True)))
+    assert counter.frame_count == 1
+
+
+@traceable
+@kinds(max_grad_norm=1.0, state_dtype=torch.int8, skip_nonfinite=True)
+def test_every_optimizer_is_one_graph(cpu, counter, make):
+    (param,) = params = parameters("cpu", (3, 4))
+    compiled, eager = make(params), make(copies := twins(params))
+    step = torch.compile(compiled.step, backend=counter, fullgraph=True)
+    for factor in (1.0, float("nan"), 1.0):
+        param.grad = copies[0].grad = factor * torch.randn(3, 4)
+        step()
+        eager.step()
+    assert_same_bits(everything(compiled), everything(eager))
+    assert (counter.frame_count, compiled.skipped_steps) == (1, 1)
+
+
+@traceable
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Muon])
+def test_no_state_and_groups_of_two_rules_compile(cpu, counter, kind):
+    def make(params):
+        return kind([{"params": params[:1]}, {"params": params[1:], "use_muon": False}]), None
+
+    params = parameters("cpu", (3, 4), 5)
+    race(params, make, lambda f: torch.compile(f, backend=counter, fullgraph=True), steps=2)
     assert counter.frame_count == 1
 
 

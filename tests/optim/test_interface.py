@@ -20,12 +20,17 @@ from tests.optim.reference import (
     everything,
     follow,
     give_gradients,
+    optim_info,
     parameters,
     twins,
 )
 from truefold import optim
 from truefold.compat import versions
 
+MODULES = [
+    optim.__name__,
+    *(m.name for m in pkgutil.walk_packages(optim.__path__, "truefold.optim.")),
+]
 BOTH = pytest.mark.parametrize("name", ["Adam", "AdamW"])
 recent_torch = pytest.mark.skipif(not versions.torch_at_least("2.6"), reason="needs torch 2.6")
 
@@ -46,9 +51,9 @@ def assert_alike(ours, theirs, **tolerances):
     )
 
 
-@pytest.mark.parametrize("module", ["", *(m.name for m in pkgutil.iter_modules(optim.__path__))])
+@pytest.mark.parametrize("module", MODULES)
 def test_docstring_examples(cpu, module):
-    loaded = importlib.import_module(f"truefold.optim.{module}".rstrip("."))
+    loaded = importlib.import_module(module)
     results = doctest.testmod(loaded, extraglobs={"torch": torch})
     assert not results.failed
     assert bool(results.attempted) == (">>>" in inspect.getsource(loaded))
@@ -66,7 +71,7 @@ def test_importing_loads_no_compiler():
 
 
 @recent_torch
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "adam", "adamw"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "adam", "adamw"])
 def test_signatures_begin_with_torchs(name):
     def outline(function):
         return [
@@ -75,13 +80,6 @@ def test_signatures_begin_with_torchs(name):
 
     theirs = outline(getattr(importlib.import_module(f"torch.optim.{name.lower()}"), name))
     assert outline(getattr(optim, name))[: len(theirs)] == theirs
-
-
-def optim_info(name):
-    pytest.importorskip("expecttest", reason="torch's test database imports it")
-    from torch.testing._internal.common_optimizers import optim_db
-
-    return next(info for info in optim_db if info.optim_cls.__name__ == name)
 
 
 @recent_torch
@@ -98,7 +96,7 @@ def test_torchs_own_inputs(route, name, dtype):
 
 
 @recent_torch
-@BOTH
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_torchs_own_errors_but_for_the_limits_that_we_lift(name, device):
     lifted = ("not supported for capturable", "both floats", "`fused`")
@@ -132,6 +130,7 @@ def test_torchs_own_errors_but_for_the_limits_that_we_lift(name, device):
         ({"max_grad_norm": 2.0}, ValueError, "max_grad_norm is 2.0"),
         ({"rounding": "up"}, ValueError, "rounding must be .* got 'up'"),
         ({"state_dtype": torch.float16}, ValueError, "state_dtype must be .* got torch.float16"),
+        ({"skip_nonfinite": True}, ValueError, "an option of the whole optimizer"),
         ({"seed": -1}, ValueError, "seed must be"),
         ({"differentiable": True, "rounding": "kahan"}, ValueError, "needs rounding='nearest'"),
     ],

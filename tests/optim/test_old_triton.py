@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.optim.reference import Shadow, give_gradients
-from tests.optim.sources import VARIANTS, sources
+from tests.optim.sources import ADAM_VARIANTS, label, sources
 from truefold import compat, optim
 
 
@@ -14,7 +14,7 @@ def _oldest():
         yield
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
+@pytest.mark.parametrize("variant", ADAM_VARIANTS, ids=label)
 def test_dense_unaligned_and_strided_tensors(kernel, variant):
     def random(*shape):
         return torch.randn(shape, dtype=variant.param).to(kernel.device)
@@ -26,7 +26,7 @@ def test_dense_unaligned_and_strided_tensors(kernel, variant):
         lr=torch.tensor(0.25, dtype=torch.float64, device=kernel.device),
         betas=(torch.tensor([[0.75]], device=kernel.device), 0.9),
         eps=1e-2,
-        amsgrad=variant.amsgrad,
+        amsgrad="max_exp_avg_sq" in variant.moments,
         max_grad_norm=60.0 if kernel.name == "interpreter" else 500.0,
         rounding=variant.rounding,
         state_dtype=variant.state if variant.state != variant.param else None,

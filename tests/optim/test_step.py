@@ -22,9 +22,9 @@ from tests.optim.reference import (
 from truefold import optim
 from truefold.compat import versions
 from truefold.optim.aten_step import step as aten_step
-from truefold.optim.triton_step import kernels
+from truefold.optim.triton_step import norm_kernel, skeleton, update_kernel
 
-CHUNK = kernels.UPDATE_GEOMETRY.chunk
+CHUNK = update_kernel.GEOMETRY.chunk
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -228,6 +228,18 @@ def test_infinities_and_nans_spread_as_in_torch(route):
         torch.testing.assert_close(widened(param), shadow.pairs[param][0], equal_nan=True)
 
 
+def test_amsgrad_keeps_the_nan_that_an_overflow_leaves(route):
+    param = torch.ones(20, device=route.device)
+    twin = param.clone()
+    options = {"betas": (0.0, 0.0), "amsgrad": True}
+    for optimizer in (optim.Adam([param], **options), torch.optim.Adam([twin], **options)):
+        param.grad = twin.grad = torch.full_like(param, 1e30)
+        optimizer.step()
+        optimizer.step()
+    assert twin.isnan().all()
+    assert param.isnan().all()
+
+
 @pytest.mark.parametrize("count", [1, 1000, 1_000_000])
 def test_bias_correction_late_in_a_run(route, count):
     (param,) = parameters(route.device, 8)
@@ -333,7 +345,7 @@ def test_clipping_is_global_and_leaves_the_gradients(route, limit):
 
 
 def test_the_norm_of_many_chunks_is_right_and_repeats(route, monkeypatch):
-    monkeypatch.setattr(kernels, "NORM_GEOMETRY", kernels.Geometry(16, 8, 8, 1))
+    monkeypatch.setattr(norm_kernel, "GEOMETRY", skeleton.Geometry(16, 8, 8, 1))
     monkeypatch.setattr(aten_step, "CPU_PIECE", 16)
     params = parameters(route.device, 100, (9, 7), 0, dtype=torch.float64)
     give_gradients(params)

@@ -4,6 +4,7 @@ Each runs unsharded when there is no process group, and returns whole tensors.
 """
 
 import contextlib
+import math
 import os
 from typing import NamedTuple
 from unittest import mock
@@ -51,7 +52,7 @@ def placed_like(tensor, param):
 
 def outcome(optimizer, norms):
     params = optimizer.param_groups[0]["params"]
-    states = [optimizer.state[param] for param in params]
+    states = optimizer.state_dict()["state"].values()
     tensors = params + [state[key] for state in states for key in sorted(state)]
     return Outcome(
         [whole(tensor) for tensor in tensors],
@@ -167,10 +168,10 @@ def train(route, parallelism, dtype, options):
         return outcome(optimizer, norms)
 
 
-def checkpointed(route, parallelism, steps, load_from=None, save_to=None):
+def checkpointed(route, parallelism, steps, load_from=None, save_to=None, dtype=torch.bfloat16):
     with on_route(route) as device:
         model = build(parallelism, device, torch.bfloat16)
-        options = {"lr": torch.tensor(0.5), "rounding": "kahan", "state_dtype": torch.bfloat16}
+        options = {"lr": torch.tensor(0.5), "rounding": "kahan", "state_dtype": dtype}
         optimizer = optim.AdamW(model.parameters(), **options)
         if not load_from:
             optimizer.param_groups[0].update(seed=5)
@@ -187,3 +188,57 @@ def checkpointed(route, parallelism, steps, load_from=None, save_to=None):
             weights, moments = checkpoint.get_state_dict(model, optimizer, options=offloaded)
             dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=save_to)
         return outcome(optimizer, norms)
+
+
+def muon(route):
+    """Muon on every placement. Also returns how many matrices of 5 by 9 this rank transformed."""
+    with on_route(route) as device:
+        torch.manual_seed(0)
+        shapes = [(5, 9)] * 3 + [(1, 7), (9, 4), (6, 5), (7, 6), (3, 4, 6), (3, 6, 4), (5, 2, 2, 2)]
+        params = [torch.zeros(shape, device=device) for shape in shapes]
+        model = build("fsdp+tp", device, torch.float32)
+        if dist.is_initialized():
+            line, square = init_device_mesh(device, (dist.get_world_size(),)), grid(device)
+            places = [(line, [Shard(0)])] * 4 + [
+                (line, [Shard(1)]),
+                (square, [Replicate(), Shard(0)]),
+                (square, [Shard(0), Shard(1)]),
+                (line, [Shard(0)]),
+                (line, [Shard(1)]),
+                (line, [Shard(0)]),
+            ]
+            params = [distribute_tensor(p, *at) for p, at in zip(params, places, strict=True)]
+        params += [param for param in model.parameters() if param.dim() == 2]
+        optimizer = optim.Muon(params, lr=0.1, max_grad_norm=math.inf)
+        stage = optim.Muon.rule.matrix
+        with mock.patch.object(stage, "transform", wraps=stage.transform) as spy:
+            norms = step_on_drawn_gradients(optimizer, range(2))
+        batches = [call.args[0].shape for call in spy.call_args_list]
+        return outcome(optimizer, norms), sum(n for n, *shape in batches if shape == [5, 9])
+
+
+def nan_in_one_shard(route):
+    """Each optimizer's outcome and count, after three steps, of which the second has one NaN."""
+    results = []
+    for kind in (optim.AdamW, optim.Muon):
+        with on_route(route) as device:
+            model = build("fsdp", device, torch.float32)
+            params = [model[0].weight, model[2].weight]
+            optimizer = kind(params, lr=0.1, skip_nonfinite=True)
+            step_on_drawn_gradients(optimizer, [0])
+            for param in params:
+                grad = torch.ones(param.shape)
+                grad[-1, -1] = math.nan if param is params[0] else 1
+                param.grad = placed_like(grad, param)
+            optimizer.step()
+            norms = step_on_drawn_gradients(optimizer, [1])
+            results.append((outcome(optimizer, norms).tensors, optimizer.skipped_steps.item()))
+    return results
+
+
+def eight_bit_checkpoint(route, steps, load_from, save_to):
+    """The outcomes just after loading, and after `steps`."""
+    return [
+        checkpointed(route, "fsdp", each, load_from, to, torch.int8).tensors
+        for each, to in [*[((), None)] * bool(load_from), (steps, save_to)]
+    ]

@@ -78,6 +78,41 @@ def test_a_checkpoint_resumes_bit_for_bit_on_other_ranks(route, tmp_path):
     assert_same_bits(resumed.tensors, scenarios.checkpointed(route, None, range(6)).tensors)
 
 
+@pytest.mark.parametrize(("route", "count"), [("interpreter", 2), ("aten", 4)], indirect=["route"])
+def test_muon_orthogonalizes_each_matrix_on_one_rank(route, count):
+    alone, matrices = scenarios.muon(route)
+    outcomes, shares = zip(*ranks.run(scenarios.muon, count, route), strict=True)
+    assert (matrices, shares) == (6, (4, 2) if count == 2 else (2, 2, 2, 0))
+    for outcome in outcomes:
+        assert {name for name, _ in outcome.parts} == {route}
+        assert_same_bits(outcome.tensors, alone.tensors)
+
+
+def test_a_nan_on_one_rank_skips_the_step_on_all(route):
+    alone = scenarios.nan_in_one_shard(route)
+    assert all(count == 1 and tensors[0].isfinite().all() for tensors, count in alone)
+    for results in ranks.run(scenarios.nan_in_one_shard, 2, route):
+        torch.testing.assert_close(results, alone)
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+@pytest.mark.parametrize("route", ["aten"], indirect=True)
+def test_eight_bit_state_resumes_on_other_ranks(route, tmp_path):
+    two, three, run = tmp_path / "two", tmp_path / "three", scenarios.eight_bit_checkpoint
+    (saved,) = ranks.run(run, 2, route, range(2), None, two)[0]
+    loaded, saved_again = ranks.run(run, 3, route, range(2, 3), two, three)[0]
+    loaded_again, resumed = run(route, range(3, 4), three, None)
+    # Other shards make other blocks. That matters only to what is tiny beside its neighbours.
+    torch.testing.assert_close([loaded, loaded_again], [saved, saved_again], rtol=0, atol=1e-5)
+    torch.testing.assert_close([resumed], run(route, range(4), None, None), rtol=0, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_muon_over_nccl_on_one_card():
+    ((outcome, _),) = ranks.run(scenarios.muon, 1, "gpu", backend="nccl")
+    torch.testing.assert_close(outcome.tensors, scenarios.muon("gpu")[0].tensors)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp", "fsdp+tp"])
 def test_nccl_on_one_card(parallelism):

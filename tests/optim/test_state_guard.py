@@ -1,0 +1,110 @@
+"""Steps skip the check of state that nobody has ever had, and never of any other."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+from tests.optim.reference import Shadow, assert_same_bits, give_gradients, parameters
+from truefold import optim
+from truefold.compat.torch_internals import optimizer as internals
+
+
+@pytest.fixture
+def run(route, monkeypatch):
+    """A run of three parameters, whose `steps` tells whether the last one checked the state."""
+    checked, layout_check = [], internals.layout_check
+
+    def spy(tensors):
+        check, is_state = layout_check(tensors), any(not tensor.dim() for tensor in tensors)
+        return lambda *given: checked.append(is_state) or check(*given)
+
+    monkeypatch.setattr(internals, "layout_check", spy)
+    params = parameters(route.device, (4, 4), 3, 2)
+    shadow = Shadow(optim.AdamW(params, lr=0.1))
+
+    def steps(count, present=params[:2]):
+        for _ in range(count):
+            checked.clear()
+            shadow.optimizer.zero_grad()
+            give_gradients(present)
+            shadow.step()
+        route.check(shadow.optimizer)
+        return any(checked)
+
+    shadow.steps, shadow.params = steps, params
+    return shadow
+
+
+@pytest.mark.parametrize(
+    "look",
+    [lambda optimizer: optimizer.state, lambda optimizer: optimizer.state_dict(), copy.copy],
+)
+def test_state_is_checked_from_the_first_look_on(run, look):
+    assert not run.steps(4)
+    look(run.optimizer)
+    gc.collect(0)
+    assert run.steps(4)
+    run.check()
+
+
+def test_loading_into_a_fresh_optimizer_leaves_its_state_private(run):
+    run.optimizer.load_state_dict(run.optimizer.state_dict())  # As Accelerate does.
+    assert not run.steps(4)
+    run.check()
+
+
+def test_loading_does_not_make_private_what_somebody_holds(run):
+    run.steps(2)
+    moment = run.optimizer.state[run.params[0]]["exp_avg"]
+    run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+    assert run.steps(4)
+    assert moment is run.optimizer.state[run.params[0]]["exp_avg"]
+
+
+def test_a_moment_that_is_moved_through_a_weak_reference(run):
+    run.steps(1)
+    moment = weakref.ref(run.optimizer.state[run.params[0]]["exp_avg"])
+    run.steps(9)
+    abandoned, contents = moment().data, moment().clone()
+    moment().data = moment().clone()
+    run.steps(1)
+    assert_same_bits(abandoned, contents)
+    run.check()
+
+
+def test_steps_on_private_state_still_see_the_parameters_and_the_groups(run):
+    first, second, third = run.params
+    group = run.optimizer.param_groups[0]
+    assert not run.steps(4)
+    for change in (
+        lambda: setattr(first, "data", first.data.clone()),
+        lambda: setattr(first, "data", first.data.t().contiguous().t()),
+        lambda: group["params"].reverse(),
+        lambda: group.update(max_grad_norm=0.5, lr=0.2),
+        lambda: run.steps(1, [third, second]),
+    ):
+        change()
+        assert not run.steps(4)
+    run.check()
+
+
+def test_assigning_the_state_replaces_it(run):
+    run.steps(4)
+    run.optimizer.state = torch.optim.AdamW(run.params).state
+    run.steps(1)
+    assert run.optimizer.state[run.params[0]]["step"] == 1
+
+
+@pytest.mark.parametrize(("which", "kept"), [("param", 0), ("param", 40), ("grad", 0)])
+def test_a_view_of_storage_that_was_cut_short_is_refused(route, which, kept):
+    param = torch.ones(16, device=route.device)[8:]
+    param.grad = torch.ones(16, device=route.device)[8:]
+    optimizer = optim.AdamW([param])
+    for _ in range(4):
+        optimizer.step()
+    (param if which == "param" else param.grad).untyped_storage().resize_(kept)
+    with pytest.raises(RuntimeError, match=f"the storage of its {which} was freed"):
+        optimizer.step()
