@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.kernelgen.emit.expanding import Expander, flags_in_force
-from truefold.kernelgen.families import column_sums, passes, rows
+from truefold.kernelgen.families import column_sums, passes, rows, selection
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import Computation
@@ -31,6 +31,9 @@ def make_plan(computation: Computation, processors: int = PROCESSORS) -> Plan:
     expand = Expander(flags_in_force())
     stores = [each.mapped(expand) for each in computation.stores]
     computation = dataclasses.replace(computation, stores=stores)
+    # A selection may stand before or after the work of any family, so it is taken out first.
+    if plan := selection.plan(computation, lambda part: make_plan(part, processors)):
+        return plan
     for family in FAMILIES:
         if (plan := family(computation, processors)) is not None:
             return plan

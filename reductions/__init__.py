@@ -40,6 +40,7 @@ from truefold.reductions.operations import (
     vector_norm,
 )
 from truefold.reductions.override import Enabled, disable, enable
+from truefold.reductions.selection.functional import sample, topk
 
 __all__ = [
     "Defined",
@@ -71,10 +72,12 @@ __all__ = [
     "min",
     "precompile",
     "prod",
+    "sample",
     "softmax",
     "std",
     "std_mean",
     "sum",
+    "topk",
     "var",
     "var_mean",
     "vector_norm",

@@ -11,6 +11,7 @@ from truefold.kernelgen.aten import (
     index_rules,
     pointwise_rules,
     reduction_rules,
+    selection_rules,
     view_rules,
 )
 from truefold.kernelgen.aten.lazy import Lazy
@@ -23,6 +24,7 @@ Kind = Literal["pointwise", "reduction", "view"]
 
 _RULES: tuple[tuple[Kind, Rules], ...] = (
     ("reduction", reduction_rules.RULES),
+    ("reduction", selection_rules.RULES),
     ("view", view_rules.RULES),
     ("pointwise", pointwise_rules.RULES),
     ("pointwise", index_rules.RULES),

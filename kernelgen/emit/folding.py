@@ -85,7 +85,7 @@ class Folder:
         pairs = zip(hints, reduction.identity, strict=True)
         return tuple(self._addresser.broadcast(hint, value, shape) for hint, value in pairs)
 
-    def update(self, variables: State, values: State) -> None:
+    def update(self, variables: Sequence[Node], values: Sequence[Node]) -> None:
         values = tuple(
             value
             if shape_of(value) == shape_of(variable) and value.op is not Op.CONST

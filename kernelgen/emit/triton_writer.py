@@ -109,6 +109,14 @@ class Writer:
         yield name(counter, torch.int32, Shape())
         self._scopes = self._scopes.parents
 
+    @contextlib.contextmanager
+    def loop_while(self, flag: Node) -> Iterator[None]:
+        """A loop that runs until it sets the integer variable `flag` to zero."""
+        self.line(f"while {self.text(flag)} != 0:")
+        self._scopes = self._scopes.new_child()
+        yield
+        self._scopes = self._scopes.parents
+
     def keep(self, hint: str, value: Node) -> Node:
         """`value` in a variable, unless it is in one already, or constant."""
         value = self._expand(value)

@@ -1,6 +1,6 @@
 """The kernels that test_old_triton.py launches, for tools/old_triton.py to compile."""
 
-from tests.reductions import heads, specimens
+from tests.reductions import heads, selections, specimens
 from truefold.reductions.inspection import kernels_of
 
 
@@ -10,4 +10,6 @@ def sources():
     for function, args in specimens.composites("meta").values():
         yield from kernels_of(function, *args)
     for function, _, args, options in heads.specimens("meta").values():
+        yield from kernels_of(function, *args, **options)
+    for function, args, options in selections.specimens("meta").values():
         yield from kernels_of(function, *args, **options)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.harness.process import run_python
-from tests.reductions import heads, specimens
+from tests.reductions import heads, selections, specimens
 from tests.reductions.specimens import DTYPES, KINDS, REGIMES, Specimen
 from truefold import compat, reductions
 from truefold.reductions.inspection import kernels_of
@@ -53,6 +53,20 @@ def test_the_head_compiles_forward_and_backward(name):
     kernels = reductions.precompile(function, *args, arch="sm_90", **options)
     assert all(kernel.cubin for kernel in kernels)
     assert any("def head_bias_gradient" in kernel.source for kernel in kernels)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "name", ["router, torch.int64", "groups and threshold, torch.bfloat16", "sample, filtered"]
+)
+def test_top_k_and_sampling_compile(name):
+    function, args, options = selections.specimens("meta")[name]
+    assert all(
+        each.cubin for each in reductions.precompile(function, *args, arch="sm_90", **options)
+    )
+    with compat.override(tl_reduce=False):
+        source = "".join(kernel.text for kernel in kernels_of(function, *args, **options))
+    assert set(re.findall(r"\btl\.(\w+)", source)) <= set(TRITON_2_0.split())
 
 
 @needs_triton

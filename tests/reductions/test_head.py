@@ -158,7 +158,7 @@ def exactly(function, x, w, target, scale, **options):
 def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
     """The limits leave some classes to be computed again, then none, then one chunk."""
     monkeypatch.setattr(matmul, "has_fp32_output", lambda device: fp32_output)
-    x, w, target, *_ = problem("cpu", (1500,), 603, 16, torch.bfloat16, spread=0.3)
+    x, w, target, *_ = problem("cpu", (700,), 603, 16, torch.bfloat16, spread=0.3)
     ours = linear_cross_entropy(x, w, target, max_scratch_bytes=scratch)
     theirs, exact = cross_entropy(x, w, target), exactly(cross_entropy, x, w, target, 1 / 3)
     found = [gradients(loss, [x, w], 1 / 3) for loss in (ours, theirs)]

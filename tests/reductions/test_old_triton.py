@@ -6,7 +6,7 @@ tools/old_triton.py runs this file with the binaries of the real Triton 2.0.0.
 import pytest
 import torch
 
-from tests.reductions import heads, specimens
+from tests.reductions import heads, selections, specimens
 from tests.reductions.checks import on_kernel
 from truefold import compat
 
@@ -37,3 +37,15 @@ def test_head(name):
     results = on_kernel(ours, *args, **options), theirs(*args, **options)
     for found, expected in zip(*(heads.gradients(each, args[:2]) for each in results), strict=True):
         assert (found.float() - expected.float()).norm() < 0.02 * expected.float().norm()
+
+
+@pytest.mark.parametrize("name", selections.specimens("meta"))
+def test_selection(name):
+    function, args, options = selections.specimens("cuda")[name]
+    if name.startswith("sample"):
+        tokens = on_kernel(
+            function, *args, generator=torch.Generator("cuda").manual_seed(0), **options
+        )
+        selections.assert_drawn_from(tokens, selections.probabilities(args[0][0], **options))
+    else:
+        selections.check_topk(*args)

@@ -20,6 +20,7 @@ from truefold.reductions import define_api, fusion, inspection, laws, operations
 from truefold.reductions.eager import plan_cache
 from truefold.reductions.losses import cross_entropy
 from truefold.reductions.losses.head import functional as head
+from truefold.reductions.selection import functional as selection
 
 
 def plan(name, sizes, dim, dtype=torch.bfloat16):
@@ -138,7 +139,18 @@ def test_the_rule_reaches_each_schedule(regime):
 
 @pytest.mark.parametrize(
     "module",
-    [reductions, operations, inspection, fusion, define_api, laws, cross_entropy, head, override],
+    [
+        reductions,
+        operations,
+        inspection,
+        fusion,
+        define_api,
+        laws,
+        cross_entropy,
+        head,
+        selection,
+        override,
+    ],
 )
 def test_doctests(module):
     names = {"torch": torch, "reductions": reductions, "compat": compat}
