@@ -72,10 +72,6 @@ def assemble(
                     space = space.split(need.axis, need.inner)
         except NotFusable as error:
             refusals.append(error)
-        except RecursionError:
-            raise NotFusable(
-                f"cannot fuse {title}: too many operations follow each other"
-            ) from None
     raise refusals[0]
 
 

@@ -6,12 +6,14 @@ every view and broadcast folded into the strides of the loads.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from truefold.kernelgen.aten.trampoline import Trampoline
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import Axes, Computation, TensorSpec, is_one
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, Number, apply, const, convert
@@ -21,6 +23,9 @@ from truefold.kernelgen.ir.opcodes import Op
 # At how many indices a kernel may compute one tensor for each element of its result. Slices and
 # concatenations multiply that number, so with no limit the source would grow exponentially.
 MAX_PATHS = 16
+# How many reductions in a row may each need the one before. Over a long row each is a sweep that
+# computes all before it again, so with no limit the source would grow quadratically.
+MAX_STAGES = 8
 
 _DIRECT = frozenset[Hashable]([()])
 
@@ -44,6 +49,7 @@ class Context:
     bound: Axes = frozenset()
     gradients: dict[Node, Coordinate | None] = field(default_factory=dict)
     _seen: dict[Hashable, Node] = field(default_factory=dict)
+    _trampoline: Trampoline = field(default_factory=Trampoline)
 
     @property
     def space(self) -> Computation:
@@ -70,10 +76,14 @@ class Context:
             self.zero if is_one(n) else c for n, c in zip(tensor.sizes, trailing, strict=True)
         )
         key = (tensor, *(each.key() for each in own), "serial" in self.within)
-        if key not in self._seen:
+
+        def compute() -> None:
             value = tensor.element(self, own)
             wraps = not tensor.dtype.is_floating_point
             self._seen[key] = convert(value, tensor.dtype) if self.exact or wraps else value
+
+        if key not in self._seen:
+            self._trampoline.run(compute)
         return self._seen[key]
 
 
@@ -98,11 +108,13 @@ class History:
         sites: The reductions, in the order in which they were made.
         paths: The distinct chains of slices, transposes and gathers that lead to computed tensors.
         discontinuous: Some operation can turn the last bit of a computed float into a jump.
+        stages: The longest chain of reductions.
     """
 
     sites: tuple[Site, ...] = ()
     paths: frozenset[Hashable] = frozenset()
     discontinuous: bool = False
+    stages: int = 0
 
     @staticmethod
     def of(
@@ -114,12 +126,12 @@ class History:
             tuple(dict.fromkeys(sites)),
             _DIRECT.union(*(each.paths for each in operands)),
             discontinuous or any(each.discontinuous for each in operands),
+            max((each.stages for each in operands), default=0) + (site is not None),
         )
 
     def moved(self) -> History:
         """That of the same tensor, read at another index."""
-        move = object()
-        return History(self.sites, frozenset((move, p) for p in self.paths), self.discontinuous)
+        return dataclasses.replace(self, paths=frozenset(object() for _ in self.paths))
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +149,7 @@ class Lazy:
     @property
     def must_be_stored(self) -> bool:
         """Whether it costs too much to be computed anew wherever it is read."""
-        return len(self.history.paths) > MAX_PATHS
+        return len(self.history.paths) > MAX_PATHS or self.history.stages > MAX_STAGES
 
 
 class Walk(NamedTuple):

@@ -150,9 +150,11 @@ class Trace:
             return self._input_views(operator, args, kwargs, _results(name, run))
         if kwargs.get("device") not in (None, self._device) and name == "_to_copy":
             raise NotFusable(f"cannot fuse a move to {kwargs['device']}")
-        for value in operands:
-            if value.lazy.must_be_stored:
-                self._store(value)
+        if any(value.lazy.must_be_stored for value in operands):
+            # All of them, or one that stays just under a limit would grow with the program.
+            for value in operands:
+                if value.lazy.history.paths:
+                    self._store(value)
         lazy_args, lazy_kwargs = tree_map(
             lambda each: self.lazy(each) if isinstance(each, StandIn) else each, (args, kwargs)
         )

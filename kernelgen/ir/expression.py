@@ -114,6 +114,8 @@ class Node:
 
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+# Remembered, so that a long chain of additions is not walked again at each link.
+_settled_sums: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
 def node(op: Op, args: Iterable[Node], dtype: torch.dtype, detail: Hashable = None) -> Node:
@@ -222,13 +224,17 @@ def settled(x: Node) -> Node:
     Otherwise `a * b - peak` becomes one fused instruction, whose `a * b` is not quite the one of
     which `peak` is the largest. For large values the difference overflows `exp`.
     """
-    terms = walk([x], lambda each: each.is_float and each.op in (Op.ADD, Op.SUB))
+
+    def is_open_sum(each: Node) -> bool:
+        return each.is_float and each.op in (Op.ADD, Op.SUB) and each not in _settled_sums
+
+    terms = walk([x], is_open_sum)
     products = [each for each in terms if each.is_float and each.op is Op.MUL]
     products = [each for each in products if each.args[1] is not const(-1, each.dtype)]  # Exact.
     done = {each: node(Op.ROUNDED_MUL, each.args, each.dtype) for each in products}
-    for each in terms:
-        if each.is_float and each.op in (Op.ADD, Op.SUB):
-            done[each] = node(each.op, (done.get(arg, arg) for arg in each.args), each.dtype)
+    for each in list(filter(is_open_sum, terms)):
+        done[each] = node(each.op, (done.get(arg, arg) for arg in each.args), each.dtype)
+        _settled_sums.add(done[each])
     return done.get(x, x)
 
 

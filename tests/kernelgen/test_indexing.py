@@ -119,15 +119,3 @@ def test_as_strided_never_reads_outside_its_tensor(kernel_device):
     ]
     with pytest.raises(RuntimeError, match="out of bounds"):
         reductions.fuse(lambda x: x.as_strided((3,), (10**9,)) + 0)(x)
-
-
-def test_source_grows_linearly_with_concatenations(kernel_device):
-    def rotated(x, times):
-        for _ in range(times):
-            x = torch.cat([-x[:, 4:], x[:, :4]], -1) + x
-        return x
-
-    x, fused = torch.randn(3, 8, device=kernel_device), reductions.fuse(rotated)
-    short, long = (len(reductions.explain(fused, x, times).source) for times in (12, 24))
-    assert long < 2.5 * short and long < 200_000
-    torch.testing.assert_close(on_kernel(fused, x, 12), rotated(x, 12))

@@ -204,13 +204,11 @@ def test_a_scaled_softmax_survives_large_logits(kernel_device):
     torch.testing.assert_close(found, (x * 0.3).softmax(-1))
 
 
-def test_a_long_chain_is_fused_quickly_or_refused(kernel_device):
-    def doubled(x, times):
+def test_a_chain_may_be_longer_than_pythons_stack(kernel_device):
+    def counted(x, times):
         for _ in range(times):
-            x = x + x
+            x = x + 1
         return x.amax(-1)
 
-    x, fused = torch.ones(2, 3, device=kernel_device), reductions.fuse(doubled)
-    assert on_kernel(fused, x, 100).tolist() == [2.0**100] * 2
-    with pytest.raises(reductions.NotFusable, match="too many operations"):
-        fused(x, sys.getrecursionlimit())
+    x, times = torch.zeros(2, 3, device=kernel_device), sys.getrecursionlimit()
+    assert on_kernel(reductions.fuse(counted), x, times).tolist() == [times] * 2
