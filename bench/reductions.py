@@ -5,9 +5,9 @@ Usage: python -m bench.reductions [--shapes=other] [--report=DIR]
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 import functools
-import json
 import multiprocessing
 import os
 import statistics
@@ -28,7 +28,10 @@ from truefold import compat, reductions
 
 _SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other"], "Which shapes.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
-_REPORT = flags.DEFINE_string("report", None, "A folder for the table, the plot and the numbers.")
+_REPORT = flags.DEFINE_string("report", None, "A folder for the summary, the plot and the CSV.")
+
+_TIMES = "floor ours mask_and_sum eager inductor wall_ours wall_eager wall_inductor"
+_COLUMNS = ["shape", "dim", "dtype", "operation", *(f"{name}_us" for name in _TIMES.split())]
 
 _LARGE_BYTES = 64 << 20
 # Below this, a call's host time can exceed its kernel's.
@@ -58,7 +61,9 @@ def _compiled(case: Case) -> Callable[[torch.Tensor], Any]:
     # Dynamo keeps its guards by code object, and a call must not pay for the other cases'.
     plain = case.function(torch)
     own = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
-    return torch.compile(own, dynamic=False, fullgraph=True)
+    # A choice of configuration made by a worker, on a busy card, must not reach the timing.
+    options: dict[str, Any] = {"autotune_local_cache": False}
+    return torch.compile(own, dynamic=False, fullgraph=True, options=options)
 
 
 def _calls(case: Case, inductor: bool) -> dict[str, Callable[[], Any]]:
@@ -77,13 +82,13 @@ def _warm(case: Case, inductor: bool) -> None:
 
 
 def compile_all(cases: Sequence[Case], inductor: bool) -> None:
-    """Fills the compilers' caches from several processes, and loads from them here."""
+    """Fills the compilers' caches from several processes, then autotunes here, alone."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     workers, warm = max(1, (os.cpu_count() or 1) // 2), functools.partial(_warm, inductor=inductor)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        done = zip(cases, pool.map(warm, cases), strict=True)
-        for case, _ in tqdm(done, "compiling", len(cases), disable=None):
-            warm(case)
+        list(tqdm(pool.map(warm, cases), "compiling", len(cases), disable=None))
+    for case in tqdm(cases, "autotuning", disable=None):
+        warm(case)
 
 
 def measure(case: Case, inductor: bool) -> Row:
@@ -128,7 +133,7 @@ def summary(rows: Sequence[Row]) -> str:
         line("time over the floor, from 64 MB", large, lambda r: r.ours / r.floor, max),
         line("speed over eager", rows, lambda r: r.eager / r.ours, min),
         line("speed over eager, argmax", argmax, lambda r: r.eager / r.ours, min),
-        line("speed over the better peer", rows, lambda r: r.best_peer / r.ours, min),
+        line("speed over the better baseline", rows, lambda r: r.best_peer / r.ours, min),
         line("time of mask-and-sum over tl.reduce", rows, lambda r: r.mask_and_sum / r.ours, max),
     ]
     if rows[0].inductor:
@@ -139,29 +144,21 @@ def summary(rows: Sequence[Row]) -> str:
     behind = sum(row.ours > 1.05 * row.best_peer for row in rows)
     return (
         table.markdown(["", "geometric mean", "worst", "at"], lines)
-        + f"\n\n{behind} of {len(rows)} rows are more than 5% behind the better peer. "
+        + f"\n\n{behind} of {len(rows)} rows are more than 5% behind the better baseline. "
         f"Memory beyond the outputs is at most {extra:.2%} of an input from 64 MB."
     )
 
 
-def full_table(rows: Sequence[Row]) -> str:
-    header = [
-        "shape, dim",
-        "type",
-        "operation",
-        "floor",
-        "ours",
-        "mask-and-sum",
-        "eager",
-        "Inductor",
-    ]
-    return table.markdown(
-        [*header, "wall: ours", "eager", "Inductor"],
-        (
-            [r.case.label, r.case.dtype, r.case.operation, *dataclasses.astuple(r)[1:6], *r.wall]
-            for r in rows
-        ),
-    )
+def cells(row: Row) -> list[object]:
+    """`row` under `_COLUMNS`."""
+    case, times = row.case, (*dataclasses.astuple(row)[1:6], *row.wall)
+    return [*case.label.split(", "), case.dtype, case.operation, *times]
+
+
+def write_csv(rows: Sequence[Row], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        lines = ([cell and table.text(cell) for cell in cells(row)] for row in rows)
+        csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *lines])
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
@@ -198,13 +195,13 @@ def main(_: list[str]) -> None:
     cases = reduction_suite.cases(shapes)
     compile_all(cases, _INDUCTOR.value)
     rows = [measure(case, _INDUCTOR.value) for case in tqdm(cases, "timing", disable=None)]
-    report = f"{timing.machine()}. Microseconds.\n\n{summary(rows)}\n\n{full_table(rows)}\n"
-    print(report)
+    report = f"{timing.machine()}. Microseconds.\n\n{summary(rows)}\n"
+    print(report, table.markdown(_COLUMNS, map(cells, rows)), sep="\n")
     if _REPORT.value:
         stem = Path(_REPORT.value, f"reductions-{_SHAPES.value}")
         stem.parent.mkdir(parents=True, exist_ok=True)
         stem.with_suffix(".md").write_text(report)
-        stem.with_suffix(".json").write_text(json.dumps(list(map(dataclasses.asdict, rows))))
+        write_csv(rows, stem.with_suffix(".csv"))
         plot(rows, timing.machine(), stem.with_suffix(".png"))
 
 

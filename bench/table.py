@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The table. Floats get three significant digits or more, and None is a dash."""
-    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    cells = [list(header), *([text(value) for value in row] for row in rows)]
     widths = [max(len(row[i]) for row in cells) for i in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(
@@ -16,7 +16,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     )
 
 
-def _cell(value: object) -> str:
+def text(value: object) -> str:
+    """One cell."""
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 100 else f"{value:#.3g}"
     return "-" if value is None else str(value)
