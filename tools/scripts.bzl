@@ -13,7 +13,7 @@ def scripts(name, srcs):
         name = name,
         srcs = srcs,
         visibility = ["//tests:__subpackages__"],
-        deps = [Label("//backends/compiler"), Label("//optim")],
+        deps = [Label("//hf")],  # It brings all the others.
     )
 
     # Run by its path instead, a script would read and write relative paths in its runfiles.

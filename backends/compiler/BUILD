@@ -9,6 +9,7 @@ truefold_library(
         "//compat",
         "//frameguard",
         "//kernelgen",
+        "//reductions",  # A binary that takes this target may import it.
         "//symshape",
         "//symshape:torch_bridge",
     ],

@@ -41,5 +41,6 @@ pytest_tests(
     deps = [
         ":files",
         ":programs",
+        "//tests/reductions:support",
     ],
 )

@@ -1,6 +1,7 @@
 """Another team takes one target: on Bazel 7 with a WORKSPACE or Bzlmod, and on Bazel 9."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,7 @@ PUBLIC = [
     "//compat:launcher",
     "//compat:torch_internals",
     "//frameguard",
+    "//hf",
     "//optim",
     "//reductions",
     "//symshape",
@@ -165,6 +167,17 @@ def test_every_source_is_in_the_srcs_of_a_library(bazel):
     files = {label.partition("truefold_site/truefold/")[2].replace(":", "/") for label in listed}
     sources = (file for library in LIBRARIES for file in (ROOT / library).rglob("*.py"))
     assert files == {str(file.relative_to(ROOT)) for file in sources}
+
+
+def test_each_target_brings_those_that_its_row_names(bazel):
+    page = (ROOT / "docs" / "bazel.md").read_text()
+    rows = re.findall(r"^\| `(//\S+)` \|.*?\|(.*?)\|", page, re.M)
+    missing = [
+        f"(@folds//truefold_site/truefold/{each} except deps(@folds{target}))"
+        for target, brings in rows
+        for each in re.findall(r"`//(\S+)`", brings)
+    ]
+    assert missing and output_of(bazel("query", "--noimplicit_deps", " union ".join(missing))) == []
 
 
 def test_every_documented_target_is_visible_downstream(bazel):
