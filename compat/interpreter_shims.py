@@ -174,7 +174,12 @@ def _scan(blocks: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any
 
 
 def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
-    """The one instruction that our kernels write by hand: two fp32 values to a pair of bf16."""
+    """The instructions that our kernels write by hand: a power of two, and a pair of bf16."""
+    is_block = any(arg.type.is_block() for arg in args)
+    if asm == "ex2.approx.ftz.f32 $0, $1;" and pack == 1:
+        power = np.exp2(args[0].handle.data)
+        power[power < np.finfo(np.float32).tiny] = 0
+        return _tensor(power, dtype, power.shape if is_block else ())
     operand = r"(\$[12]|0f[0-9A-F]{8})"
     parsed = re.fullmatch(rf"cvt\.rn\.bf16x2\.f32 \$0, {operand}, {operand};", asm)
     if parsed is None or pack != 1:
@@ -188,7 +193,6 @@ def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool
         for text in parsed.groups()
     )
     bits = (upper << np.uint32(16) | lower).view(engine._get_np_dtype(dtype))
-    is_block = any(arg.type.is_block() for arg in args)
     return _tensor(bits, dtype, bits.shape if is_block else ())
 
 

@@ -37,7 +37,14 @@ _INFIX = re.compile(r"\{0\} \S+ \S+")
 # An operand that an operator or a `.` applies to, and one that is a whole argument of a call.
 _SLOT = re.compile(r"(?<=[(\[ ])\{(\d)\}(?=[,)\]])|\{(\d)\}")
 _RESERVED = ("float", "libdevice", "range", "tl", "triton")
-_HINTS = {Op.SUB: "gap", Op.MUL: "product", Op.ADD: "sum", Op.WHERE: "choice", Op.FAST_EXP: "exp"}
+_HINTS = {
+    Op.SUB: "gap",
+    Op.MUL: "product",
+    Op.ADD: "sum",
+    Op.WHERE: "choice",
+    Op.FAST_EXP: "exp",
+    Op.FLUSHED_EXP: "exp",
+}
 _LONGEST_INLINE = 60
 _SMALLEST_NORMAL_FP32 = 2.0**-126
 

@@ -267,7 +267,8 @@ def exponentials(dtype: torch.dtype) -> Reduction:
     def fold(state: State, members: Members) -> State:
         peaks, totals = state
         peak = members.across("max", peaks)
-        return peak, members.across("add", totals * apply(Op.FAST_EXP, peaks - shift(peak)))
+        # The peak's own term is 1, beside which a subnormal one is nothing.
+        return peak, members.across("add", totals * apply(Op.FLUSHED_EXP, peaks - shift(peak)))
 
     return Reduction(
         "exponentials",

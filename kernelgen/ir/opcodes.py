@@ -95,6 +95,7 @@ class Op(enum.IntEnum):
     NORM_POW = enum.auto()
     EXP = enum.auto()
     FAST_EXP = enum.auto()
+    FLUSHED_EXP = enum.auto()
     EXP2 = enum.auto()
     EXPM1 = enum.auto()
     LOG = enum.auto()

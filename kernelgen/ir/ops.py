@@ -47,6 +47,10 @@ _NARROW_TO_BF16 = (
     'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], '
     "tl.float32, True, 1)"
 )
+_FLUSHED_EXP = (
+    'tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", '
+    f"[({{0}}) * {math.log2(math.e)}], tl.float32, True, 1)"
+)
 _NARROW = "{0}.to({detail}).to({type})"
 
 
@@ -338,6 +342,13 @@ TABLE: dict[Op, OpInfo] = {
     ),
     Op.FAST_EXP: OpInfo(
         Either("fp32", "tl.exp({0})", _exp), torch.exp, lambda g, y, x: [g * y], FLOAT
+    ),
+    # A subnormal result may be zero, which saves three of its five instructions.
+    Op.FLUSHED_EXP: OpInfo(
+        Either("fp32", Either("tl_inline_asm", _FLUSHED_EXP, "tl.exp({0})"), _exp),
+        torch.exp,
+        lambda g, y, x: [g * y],
+        FLOAT,
     ),
     Op.EXP2: _libdevice("exp2", lambda g, y, x: g * y * math.log(2)),
     Op.EXPM1: _libdevice("expm1", lambda g, y, x: g * (y + 1)),

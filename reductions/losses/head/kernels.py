@@ -173,7 +173,9 @@ class _Terms:
             tanh = apply(Op.TANH, linear * self.number(1 / cap))
         else:
             # A fifth of the instructions, and still far finer than 16-bit logits are.
-            tanh = 1 - apply(Op.FAST_DIV, 2, apply(Op.FAST_EXP, linear * self.number(2 / cap)) + 1)
+            tanh = 1 - apply(
+                Op.FAST_DIV, 2, apply(Op.FLUSHED_EXP, linear * self.number(2 / cap)) + 1
+            )
         return settled(tanh * self.number(cap / temperature)), 1 - tanh * tanh
 
     def statistics(self) -> dict[str, Node]:
@@ -188,7 +190,7 @@ class _Terms:
             found["logit_sum"] = self.total(self.get("class_weight") * logit)
         if self._settings.entropy:
             gap = apply(Op.FMAX, logit - shift, _NEGLIGIBLE)
-            found["entropy"] = log_sum - self.total(apply(Op.FAST_EXP, gap) * gap) / summed
+            found["entropy"] = log_sum - self.total(apply(Op.FLUSHED_EXP, gap) * gap) / summed
         return found
 
     def gradient(self, found: Mapping[str, Node]) -> Node:
@@ -215,7 +217,7 @@ class _Terms:
                 all_push -= seed("entropy_grad") * surprise
             if settings.smoothing:
                 pull += of_loss * self.smoothness * class_weight
-            return (apply(Op.FAST_EXP, log_prob) * all_push - pull) * slope
+            return (apply(Op.FLUSHED_EXP, log_prob) * all_push - pull) * slope
 
         # The target's logit is the one that the statistics saw. Computed again it may round the
         # other way, and where its probability is nearly 1, that would be all of its gradient.
