@@ -80,3 +80,10 @@ def test_the_links_of_a_page_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_kernel_that_the_architecture_follows_is_todays(tmp_path):
+    page = ROOT / "docs/architecture.md"
+    (shown,) = (each[3] for each in FENCED.finditer(page.read_text()) if each[2] == "triton")
+    printed = run_page(page, tmp_path).stdout
+    assert all(part in printed for part in shown.split("    ...\n"))
