@@ -6,5 +6,6 @@ This is the only library that knows transformers. It needs `pip install 'truefol
 from truefold.hf.lowering.lower import lower
 from truefold.hf.lowering.pretrained import load_pretrained
 from truefold.hf.lowering.probe import UnsupportedModelError
+from truefold.hf.training.apply import apply
 
-__all__ = ["UnsupportedModelError", "load_pretrained", "lower"]
+__all__ = ["UnsupportedModelError", "apply", "load_pretrained", "lower"]

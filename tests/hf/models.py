@@ -20,6 +20,11 @@ _SIZES = {
 _GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _OPTIONS = {
+    "bert": {
+        "intermediate_size": 48,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+    },
     "gemma2": _GATED | _WINDOWS | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": _GATED | _WINDOWS,
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},

@@ -1,0 +1,86 @@
+"""Compiled layers give eager's gradients, on kernels, and do not compile again and again."""
+
+import collections
+
+import pytest
+import torch
+
+from tests.hf.models import tiny, tokens
+from tests.hf.training import assert_same_step, batch, gradients
+from truefold import hf
+
+
+def checkpointed(model, reentrant=False):
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+
+def operators(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    return collections.Counter(event.name.removeprefix("aten::") for event in profile.events())
+
+
+def test_checkpointed_layers_are_fused_and_share_their_graphs(kernel_device):
+    model, reference = (tiny("llama", num_hidden_layers=3).to(kernel_device) for _ in range(2))
+    checkpointed(hf.apply(model))
+    inputs, fused = batch(2, 6, device=kernel_device), {"mean", "silu", "silu_backward"}
+    assert_same_step(model, reference, inputs)
+    eager = operators(lambda: reference(**inputs).loss.backward())
+    deeper = hf.apply(tiny("llama", num_hidden_layers=4).to(kernel_device))
+    checkpointed(deeper)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours = operators(lambda: model(**inputs).loss.backward())
+        deeper(**inputs)
+    assert fused <= eager.keys() and not fused & ours.keys()
+    assert ours["CompiledFunction"] == 2 * 3 + 1  # Each layer is run again, and the norm is not.
+
+
+def test_packed_rows_of_changing_lengths_compile_twice_at_most():
+    model, reference = hf.apply(tiny("qwen2")), tiny("qwen2")
+
+    def step(*lengths):
+        ids, positions = (
+            tokens(1, sum(lengths)),
+            torch.cat([torch.arange(n) for n in lengths])[None],
+        )
+        labels = ids.masked_fill(positions == 0, -100)
+        inputs = {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+        assert_same_step(model, reference, inputs)
+
+    step(3, 4)
+    step(5, 4)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(2, 6, 3)
+        step(9, 8)
+        for mode in (False, True):  # GRPO generates in training mode.
+            rows = [
+                m.train(mode).generate(tokens(1, 3), max_new_tokens=3) for m in (model, reference)
+            ]
+            assert torch.equal(*rows)
+
+
+def test_a_routers_logits_come_out_of_a_compiled_layer():
+    model, reference = (
+        tiny("mixtral", num_hidden_layers=1, router_aux_loss_coef=1.0) for _ in "ab"
+    )
+    outputs = assert_same_step(
+        hf.apply(model), reference, batch(2, 6) | {"output_router_logits": True}
+    )
+    assert outputs.aux_loss > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_its_dropout(reentrant):
+    """Only then does a small step along the gradient lower the loss by its norm."""
+    model = hf.apply(tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).cuda())
+    checkpointed(model, reentrant)
+
+    def loss():
+        torch.manual_seed(0)
+        return model(**batch(2, 16, device="cuda")).loss
+
+    (before := loss()).backward()
+    norm = torch.nn.utils.get_total_norm(list(gradients(model).values()))
+    torch.optim.SGD(model.parameters(), lr=1e-3 / norm.item()).step()
+    torch.testing.assert_close((before - loss()) / 1e-3, norm, rtol=0.05, atol=0)
