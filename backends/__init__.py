@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from truefold.backends.compiler import (
         ConformanceReport,
+        Explanation,
         FlatProgram,
         LoweringError,
         check_conformance,
+        explain,
         flatten,
         get_preprocess,
         has_preprocess,
@@ -41,6 +43,7 @@ __all__ = [
     "Backend",
     "BackendUnavailableError",
     "ConformanceReport",
+    "Explanation",
     "FlatProgram",
     "FormatError",
     "Generation",
@@ -50,6 +53,7 @@ __all__ = [
     "MethodCompileSpec",
     "Token",
     "check_conformance",
+    "explain",
     "flatten",
     "generate",
     "get_preprocess",

@@ -9,7 +9,7 @@ truefold_library(
         "//compat",
         "//frameguard",
         "//kernelgen",
-        "//reductions",  # A binary that takes this target may import it.
+        "//reductions",
         "//symshape",
         "//symshape:torch_bridge",
     ],

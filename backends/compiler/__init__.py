@@ -8,6 +8,7 @@ export.require_export()  # An older torch would fail below, with an error that e
 from truefold.backends.compiler.conformance import ConformanceReport, check_conformance
 from truefold.backends.compiler.errors import LoweringError
 from truefold.backends.compiler.graph.flat import FlatProgram, flatten
+from truefold.backends.compiler.jit.report import Explanation, explain
 from truefold.backends.compiler.lowering import (
     get_preprocess,
     has_preprocess,
@@ -17,9 +18,11 @@ from truefold.backends.compiler.lowering import (
 
 __all__ = [
     "ConformanceReport",
+    "Explanation",
     "FlatProgram",
     "LoweringError",
     "check_conformance",
+    "explain",
     "flatten",
     "get_preprocess",
     "has_preprocess",

@@ -175,10 +175,10 @@ def _stand_in(backend: str) -> type[Backend] | None:
     if backend != "triton":
         return None
     from truefold.backends.compiler.fusion import (
-        jit_planner,
+        interpreted,
     )  # Only this backend needs the generator.
 
-    return jit_planner.stand_in()
+    return interpreted.stand_in()
 
 
 def _device(cls: type[Backend], exported_on: torch.device) -> torch.device:

@@ -5,6 +5,8 @@ py_library(
     name = "programs",
     testonly = True,
     srcs = [
+        "architectures.py",
+        "compiling.py",
         "decoders.py",
         "programs.py",
     ],

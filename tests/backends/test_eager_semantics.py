@@ -1,5 +1,7 @@
 """Roundings, scalars and errors are eager's in `fuse`, in `lower` and under torch.compile."""
 
+import operator
+
 import pytest
 import torch
 
@@ -108,6 +110,12 @@ def test_a_number_that_overflows_its_type_is_torchs_error(run, kernel_device):
             run(function, torch.arange(4).half())
 
 
-def test_a_float_written_to_integers_is_torchs_error(kernel_device):
-    with pytest.raises(RuntimeError, match="can't be cast"):
-        reductions.fuse(lambda x: (x + 1).mul_(0.5))(torch.arange(4, device=kernel_device))
+@pytest.mark.parametrize(
+    "function", [lambda x: (x + 1).mul_(0.5), lambda x: operator.itruediv(x + 1, x + 2)]
+)
+def test_a_float_written_to_integers_is_torchs_error(run, kernel_device, function):
+    with pytest.raises((RuntimeError, ValueError), match="can't be cast"):
+        if run.name == "fuse":
+            reductions.fuse(function)(torch.arange(4, device=kernel_device))
+        else:
+            run(function, torch.arange(4))

@@ -1,21 +1,15 @@
-"""The triton backend on random graphs, on real architectures, and under torch.compile."""
-
-from pathlib import Path
+"""The triton backend on random graphs, and on real architectures."""
 
 import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from torch import nn
 from torch.export import Dim
 
 from tests.backends.programs import BATCH, fused, kernels, layouts, report
 from tests.harness.depth import examples
-from tests.harness.process import run_python
-from truefold import compat, frameguard
-from truefold.backends.compiler import dynamo
-from truefold.compat.bound_plan import BoundPlan
+from truefold import backends, compat
 
 WIDTH = 8
 WEIGHT = torch.arange(WIDTH * WIDTH, dtype=torch.float64).view(WIDTH, WIDTH).sin() / 2
@@ -122,117 +116,22 @@ def test_real_architectures(kernel_device, name, tl_reduce, masked):
     assert not [name for name in ("norm", "gelu", "silu", "mean", ".mul", "pow") if name in left]
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    """Gets an item for each launch of our kernels under torch.compile."""
-    calls, run = [], BoundPlan.run
-    monkeypatch.setattr(BoundPlan, "run", lambda *args: calls.append(run(*args)))
-    torch.compiler.reset()
-    return calls
+def test_a_size_that_is_a_multiple_runs_at_its_least(kernel_device):
+    module = fused(lambda x: x.exp() * 2, torch.ones(6), dims=[{0: 2 * Dim("k", min=1, max=9)}])
+    assert module(torch.zeros(2, device=kernel_device)).tolist() == [2, 2]
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.register_buffer("seen", torch.zeros(WIDTH))
+@pytest.mark.parametrize("start", [0, 4])
+def test_as_strided_counts_its_offset_from_the_start_of_the_storage(kernel_device, start):
+    def function(x):
+        return x.as_strided((3,), (1,), 1) + 0
 
-    def forward(self, x, counts):
-        self.seen.add_(x.detach().sum(0))
-        counts[0].mul_(2)
-        hidden = F.gelu(self.linear(self.norm(x))) * torch.tensor(0.5) + x
-        return hidden.softmax(-1).t() / x.shape[0]
-
-
-def test_compile_forward_and_backward_with_dynamic_sizes_and_updates(kernel_device, launched):
-    models = []
-    for _ in range(2):
-        torch.manual_seed(0)
-        models.append(Block().to(kernel_device))
-    compiled = torch.compile(models[0], backend=dynamo.backend, dynamic=True, fullgraph=True)
-    for index, batch in enumerate((3, 5, 20)):
-        x, results = torch.randn(batch, WIDTH, device=kernel_device), []
-        for function, model in zip((compiled, models[1]), models, strict=True):
-            leaf, counts = x.clone().requires_grad_(), torch.ones(2, 7, device=kernel_device)
-            launched.clear()
-            with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-                y = function(leaf, counts)
-            forward = len(launched)
-            (y * x.t()).sum().backward()
-            assert (0 < forward < len(launched)) == (function is compiled)
-            gradients = [each.grad for each in (leaf, *model.parameters())]
-            results.append([y, y.stride(), counts, model.seen, gradients])
-        torch.testing.assert_close(*results)
-
-
-@torch.library.custom_op("truefold_test::halve", mutates_args=())
-def halve(x: torch.Tensor) -> torch.Tensor:
-    return x / 2
-
-
-halve.register_fake(torch.empty_like)
-
-
-def _with_a_graph_break(x):
-    y = (x.t() + 1).exp()
-    torch._dynamo.graph_break()
-    return (y.t().view(-1) * 2).relu()
-
-
-def _under_autocast(x):
-    with torch.autocast(x.device.type, torch.bfloat16):
-        return ((x @ x.t()).relu() * 2).float().round()
-
-
-@pytest.mark.parametrize(
-    ("function", "fuses"),
-    [
-        (lambda x: halve(x + 1).sin() * 2, True),
-        (_with_a_graph_break, True),
-        (_under_autocast, True),
-        (lambda x: (x + 1).t().as_strided((2, 2), (1, 2)) * 2, False),
-    ],
-)
-def test_compile_whatever_the_graph_holds(kernel_device, launched, function, fuses):
-    x = torch.arange(6.0, device=kernel_device).view(2, 3)
-    torch.testing.assert_close(torch.compile(function, backend=dynamo.backend)(x), function(x))
-    assert bool(launched) == fuses
-
-
-def test_compile_leaves_cpu_tensors_to_aten(launched, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    x = torch.randn(3, requires_grad=True)
-    torch.compile(lambda x: (x * 2).sum(), backend=dynamo.backend)(x).backward()
-    assert x.grad.tolist() == [2, 2, 2] and not launched
-
-
-def test_a_compiled_graph_that_throws_leaves_no_state_behind(interpreter, launched):
-    def function(table, index):
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-            return (table.sin() * 2)[index]
-
-    before = frameguard.snapshot()
-    with pytest.raises(IndexError):
-        torch.compile(function, backend=dynamo.backend)(torch.ones(3), torch.tensor([7]))
-    assert launched and not frameguard.diff(before, frameguard.snapshot())
-
-
-def test_compile_refuses_options():
-    with pytest.raises(Exception, match="takes no mode and no options"):
-        torch.compile(torch.sin, backend=dynamo.backend, mode="max-autotune")(torch.ones(1))
-
-
-def test_compile_finds_the_backend_with_no_import(kernel_device, tmp_path):
-    tomllib = pytest.importorskip("tomllib", reason="it reads pyproject.toml, from Python 3.11")
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    target = project["entry-points"]["torch_dynamo_backends"]["truefold"]
-    (metadata := tmp_path / "truefold-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: truefold\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntruefold = {target}\n")
-    code = f"""
-        import sys, torch
-        x = torch.arange(4.0, device="{kernel_device}")
-        print(torch.compile(lambda x: (x * 2).sum(), backend="truefold")(x).item())
-        print(sys.modules["truefold.compat.routes"]._load.cache_info().currsize)
-    """
-    assert run_python(code, path=[tmp_path]).split() == ["12.0", "1"]
+    x = torch.arange(12.0, device=kernel_device)
+    with pytest.raises(backends.LoweringError, match="as_strided"):
+        fused(lambda x: function(x[4:]), x)
+    try:
+        got = fused(function, x[:8].clone())(x[start : start + 8])
+    except (backends.LoweringError, backends.InputError) as refusal:
+        assert "storage" in str(refusal)
+    else:
+        assert got.tolist() == [1, 2, 3]

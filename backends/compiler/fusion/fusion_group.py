@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,20 +17,22 @@ from truefold.backends.compiler.fusion.layouts import Layouts
 from truefold.backends.compiler.fusion.partition import Group
 from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.format import aliasing
+from truefold.compat.torch_internals import tracing
 from truefold.compat.torch_internals.graphs import export
 from truefold.kernelgen.aten import iteration_space, lazy, lowering
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
 
 # Past these a kernel gains nothing, and takes ever longer to compile.
-_MAX_NODES = 48
+_MAX_OPERATIONS = 64
 _MAX_BUFFERS = 24
 
 _SYMBOLIC = (symshape.SymInt, symshape.SymFloat, symshape.SymBool)
 _UNREMARKABLE = ("_to_copy", "add", "mul", "sub", "div")
 _LIBRARY_KERNELS = {
-    "a matrix product": "addbmm addmm addmv baddbmm bmm dot einsum linear matmul mm mv",
-    "a convolution": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution",
+    "a matrix product": "_grouped_mm addbmm addmm addmv baddbmm bmm dot einsum linear matmul mm mv",
+    "a convolution": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d convolution "
+    "convolution_backward",
 }
 
 
@@ -49,7 +52,7 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Subgraph:
-    """What a group computes, with no trace of where. The layers of a model have equal `repr`s.
+    """What a group computes, with no trace of where.
 
     Attributes:
         inputs: Each is a walk over a buffer, from an offset.
@@ -62,7 +65,7 @@ class Subgraph:
 
     @property
     def operations(self) -> list[str]:
-        return [name for call in self.calls if (name := export.base_name(call.target))]
+        return [name for call in self.calls if (name := rule_name(call.target))]
 
     @property
     def shape(self) -> str:
@@ -101,6 +104,23 @@ class Subgraph:
         outputs, strides = zip(*of(self.outputs), strict=True)
         return iteration_space.assemble(self._title(), specs, outputs, strides, known).computation
 
+    def run_in_aten(self, convert: Callable[[Any], Any], *buffers: torch.Tensor) -> None:
+        """Does a launch's work by torch's operations, which take an empty tensor too."""
+
+        def one(item: Any) -> Any:
+            if isinstance(item, _Value):
+                return values[item.number]
+            return convert(item) if isinstance(item, _SYMBOLIC) else item
+
+        values: list[Any] = []
+        for (spec, offset), x in zip(self.inputs, buffers, strict=False):
+            walk = (spec.sizes, spec.strides, offset + x.storage_offset())
+            values.append(x.as_strided(*map_aggregate(walk, one)))
+        for target, args, kwargs, _ in self.calls:
+            values.append(target(*map_aggregate(args, one), **map_aggregate(kwargs, one)))
+        for (value, _), x in zip(self.outputs, buffers[len(self.inputs) :], strict=True):
+            x.copy_(one(value))
+
     def too_slight(self) -> str | None:
         """Why a kernel of its own would not repay compiling, or None."""
         (call, *others), kind = self.calls, lowering.kind_of(self.operations[0])
@@ -112,7 +132,7 @@ class Subgraph:
     def _title(self) -> str:
         names = dict.fromkeys(name for name in self.operations if lowering.kind_of(name) != "view")
         notable = [name for name in names if name not in _UNREMARKABLE] or list(names)
-        return "_".join(name.strip("_") for name in notable[:3])
+        return "_".join(name.rpartition(":")[2].strip("_") for name in notable[:3])
 
 
 class Subgraphs:
@@ -120,15 +140,13 @@ class Subgraphs:
 
     def __init__(self, layouts: Layouts, sizes: Sizes) -> None:
         self._layouts, self._sizes = layouts, sizes
-        self._refusals: dict[str, str | None] = {}
+        self._refusals: dict[Hashable, str | None] = {}
+        self._descriptions: dict[Node, tuple[str, str]] = {}
 
     def obstacle(self, node: Node) -> str | None:
         """Why `node` cannot be in any kernel, or None."""
-        name = export.base_name(node.target)
-        if node.op != "call_function" or name is None:
-            return "it is not an ATen operator"
-        if (kind := lowering.kind_of(name)) is None:
-            return _why_unknown(node, name)
+        if (kind := kind_of(node)) is None:
+            return _why_unknown(node)
         if kind == "view" and not self._layouts.is_view(node):
             return "it is a view whose strides are not known in advance"
         if self._results(node) is None:
@@ -145,18 +163,44 @@ class Subgraphs:
 
     def refusal(self, group: Group) -> str | None:
         """Why the nodes of `group` do not make one kernel, or None."""
-        if len(group.nodes) > _MAX_NODES or len(group.inputs) + len(group.outputs) > _MAX_BUFFERS:
+        operations = sum(not self._layouts.is_view(node) for node in group.nodes)
+        if operations > _MAX_OPERATIONS or len(group.inputs) + len(group.outputs) > _MAX_BUFFERS:
             return "it has too many operands for one kernel"
         if not group.outputs or any(node not in self._layouts for node in group.outputs):
             return "its results are not all plain tensors"
-        subgraph = self.subgraph(group)
-        if (key := repr(subgraph)) not in self._refusals:
+        if (key := self.key(group)) not in self._refusals:
             try:
-                subgraph.computation()
+                self.subgraph(group).computation()
                 self._refusals[key] = None
             except (NotFusable, symshape.UndecidableError) as error:
                 self._refusals[key] = str(error)
         return self._refusals[key]
+
+    def key(self, group: Group) -> Hashable:
+        """Equal for groups with equal subgraphs, such as those of a model's layers."""
+        number = {node: index for index, node in enumerate((*group.inputs, *group.nodes))}
+        calls = ((*self._describe(n), *map(number.get, n.all_input_nodes)) for n in group.nodes)
+        inputs = (self._describe(node)[1] for node in group.inputs)
+        return (*inputs, *calls, *map(number.get, group.outputs))
+
+    def main_inputs(self, group: Group) -> list[Node]:
+        """The tensors of which `group` reads the most elements."""
+        counts = {}
+        for layout in (self._layouts[n] for n in group.inputs if n in self._layouts):
+            dims = zip(layout.sizes, layout.strides, strict=True)
+            walked = (size for size, stride in dims if not symshape.known_true(stride == 0))
+            counts[layout.root] = self._sizes.typical(math.prod(walked))
+        return [root for root, count in counts.items() if count == max(counts.values())]
+
+    def _describe(self, node: Node) -> tuple[str, str]:
+        """Its call and its value, in words that hold no name."""
+        if node not in self._descriptions:
+            slot = {operand: _Value(i) for i, operand in enumerate(node.all_input_nodes)}
+            call = node.target, torch.fx.map_arg((node.args, node.kwargs), slot.get)
+            layout = self._layouts.get(node)
+            where = (layout.strides, layout.offset) if layout else self._sizes.of(node)
+            self._descriptions[node] = repr(call), repr((self._results(node), where))
+        return self._descriptions[node]
 
     def subgraph(self, group: Group) -> Subgraph:
         layouts = self._layouts
@@ -197,7 +241,19 @@ class Subgraphs:
         return number is not None
 
 
-def _why_unknown(node: Node, name: str) -> str:
+def rule_name(target: object) -> str | None:
+    """The name under which the generator would have a rule for `target`."""
+    return tracing.operator_name(target) if export.is_operator(target) else None
+
+
+def kind_of(node: Node) -> lowering.Kind | None:
+    """What the generator takes `node` for; None if it has no rule."""
+    return lowering.kind_of(rule_name(node.target) or "")
+
+
+def _why_unknown(node: Node) -> str:
+    if (name := export.base_name(node.target)) is None:
+        return "it is not an ATen operator"
     for what, names in _LIBRARY_KERNELS.items():
         if name in names.split():
             return f"it is {what}, which the vendor's library does best"

@@ -1,10 +1,12 @@
-"""From a functional graph to a block of launches. `lower` and torch.compile both come here."""
+"""From a functional graph to groups with kernels. `lower` and torch.compile meet at `plan`."""
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch.fx import Graph, Node
 
@@ -17,35 +19,44 @@ from truefold.backends.compiler.fusion.partition import Group, partition
 from truefold.backends.compiler.graph import block_writer, normalize
 from truefold.backends.compiler.graph.sizes import Sizes
 
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
-class Planner(Protocol):
+
+class Planner(Protocol[T_co]):
     """Gives a fusion group its kernels: ahead of time for `lower`, on call for torch.compile."""
 
-    def __call__(self, subgraph: Subgraph, env: symshape.ShapeEnv) -> dict[str, Any] | str:
-        """The content of the group's slot at the sizes that `env` allows, or why it has none."""
+    def __call__(self, subgraph: Subgraph, env: symshape.ShapeEnv) -> T_co | str:
+        """The group's kernels at the sizes that `env` allows, or why it has none."""
 
 
-def fuse(
-    graph: Graph,
-    sizes: Sizes,
-    context: block_writer.Context,
-    planner: Planner,
-    fixed: Collection[str] = (),
-) -> dict[str, Any]:
-    """The fused block of `graph`, with its symbols, slots and conditions. `graph` is used up.
+@dataclass(frozen=True)
+class Fusion(Generic[T]):
+    """What becomes of each node of a graph.
 
-    `fixed` names the weights that are sure to stay contiguous and aligned.
+    Attributes:
+        groups: The group of each node that has one.
+        launches: What the planner gave for each group that has kernels. Groups that do the same
+            have the same object.
+        requires: The conditions on the sizes under which the kernels are right.
+        why: For a node that is left to ATen, the reason.
     """
-    matmul_passes.broadcast_outer_products(graph)
-    _prepare(graph, sizes)
 
-    layouts = Layouts(graph, sizes, context.device)
+    groups: dict[Node, Group]
+    launches: dict[Group, T]
+    requires: list[Any]
+    why: Callable[[Node], str]
+
+
+def plan(graph: Graph, layouts: Layouts, sizes: Sizes, planner: Planner[T]) -> Fusion[T]:
+    """Partitions a graph that has been through `detach_numbers`, and plans each group."""
     subgraphs = Subgraphs(layouts, sizes)
     groups = partition(
         graph,
         fusable=lambda node: subgraphs.obstacle(node) is None,
         fits=lambda group: subgraphs.refusal(group) is None,
         is_view=layouts.is_view,
+        main_inputs=functools.cache(subgraphs.main_inputs),
     )
     requires = _conditions(layouts, groups)
     launches, left = _plan(groups, subgraphs, planner, sizes.env, requires)
@@ -58,24 +69,44 @@ def fuse(
             subgraphs.obstacle(node) or subgraphs.refusal(Group(unit)) or "its result is read early"
         )
 
-    writer = FusedWriter(graph, context, sizes, layouts, groups, launches, why, fixed)
+    return Fusion(groups, launches, requires, why)
+
+
+def fuse(
+    graph: Graph,
+    sizes: Sizes,
+    context: block_writer.Context,
+    planner: Planner[dict[str, Any]],
+    fixed: Collection[str] = (),
+) -> dict[str, Any]:
+    """The fused block of `graph`, with its symbols, slots and conditions. `graph` is used up.
+
+    `fixed` names the weights that are sure to stay contiguous and aligned.
+    """
+    matmul_passes.broadcast_outer_products(graph)
+    detach_numbers(graph, sizes)
+    normalize.remove_unused(graph)
+    layouts = Layouts(graph, sizes, context.device)
+    fusion = plan(graph, layouts, sizes, planner)
+    writer = FusedWriter(
+        graph, context, sizes, layouts, fusion.groups, fusion.launches, fusion.why, fixed
+    )
     return {
         "symbols": sizes.to_json(),
         "block": writer.write(),
         "slots": writer.slots,
-        "requires": [symshape.to_json(condition) for condition in requires],
+        "requires": [symshape.to_json(condition) for condition in fusion.requires],
         "addressed": writer.addressed,
     }
 
 
-def _prepare(graph: Graph, sizes: Sizes) -> None:
-    """Cuts the numbers that sizes determine loose, and puts each `getitem` by its tuple."""
+def detach_numbers(graph: Graph, sizes: Sizes) -> None:
+    """Makes scalars that depend only on sizes constants, and puts each `getitem` by its tuple."""
     for node in list(graph.nodes):
         if node.op == "call_function" and sizes.of(node) is not None:
             node.target, node.args, node.kwargs = known_number, (), {}
         elif node.target is operator.getitem and node.prev is not node.args[0]:
             node.args[0].append(node)
-    normalize.remove_unused(graph)
 
 
 def _conditions(layouts: Layouts, groups: Mapping[Node, Group]) -> list[Any]:
@@ -90,10 +121,10 @@ def _conditions(layouts: Layouts, groups: Mapping[Node, Group]) -> list[Any]:
 def _plan(
     groups: Mapping[Node, Group],
     subgraphs: Subgraphs,
-    planner: Planner,
+    planner: Planner[T],
     env: symshape.ShapeEnv,
     requires: list[Any],
-) -> tuple[dict[Group, Any], dict[Group, str]]:
+) -> tuple[dict[Group, T], dict[Group, str]]:
     """The slot of each group that gets kernels, and for each other, why not."""
     env = env.with_hints({}, keep_guards=True)
     distinct = list(dict.fromkeys(reversed(list(groups.values()))))
@@ -102,12 +133,12 @@ def _plan(
             env.require(env.adopt(condition))
     except symshape.GuardError:
         return {}, dict.fromkeys(distinct, "a tensor is empty at every size")
-    planned: dict[str, Any] = {}
+    planned: dict[Hashable, T | str] = {}
     outcomes = {}
     for group in distinct:
-        subgraph = subgraphs.subgraph(group)
-        if (key := repr(subgraph)) not in planned:
+        if (key := subgraphs.key(group)) not in planned:
+            subgraph = subgraphs.subgraph(group)
             planned[key] = subgraph.too_slight() or planner(subgraph, env)
         outcomes[group] = planned[key]
     left = {group: why for group, why in outcomes.items() if isinstance(why, str)}
-    return {group: slot for group, slot in outcomes.items() if group not in left}, left
+    return {group: slot for group, slot in outcomes.items() if not isinstance(slot, str)}, left

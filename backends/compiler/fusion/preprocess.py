@@ -52,7 +52,7 @@ def _method(
     graph: Graph,
     sizes: Sizes,
     context: block_writer.Context,
-    planner: pipeline.Planner,
+    planner: pipeline.Planner[dict[str, Any]],
     changing: frozenset[str],
 ) -> dict[str, Any]:
     """One method of the processed module. `graph` is used up.

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from truefold.backends.compiler.errors import LoweringError, Problem
-from truefold.backends.compiler.graph import normalize
+from truefold.backends.compiler.graph import in_place, normalize
 from truefold.backends.runtime.format import aliasing
 from truefold.compat.torch_internals.graphs import export
 
@@ -62,7 +62,9 @@ def flatten(programs: Mapping[str, ExportedProgram]) -> FlatProgram:
 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """`program` with no in-place operation. Making it so takes seconds, so only if need be."""
-    nodes = all_nodes(program.graph_module)
+    nodes = list(all_nodes(program.graph_module))
+    if refused := list(in_place.refused_casts(nodes)):
+        raise LoweringError(refused)
     if any(map(_needs_rewriting, nodes)):
         return export.functionalize(program)  # type: ignore[no-any-return]
     return program

@@ -1,4 +1,4 @@
-"""Kernels run from their source, which only the process that generated them may do.
+"""Kernels interpreted from their source, which only the process that generated them may do.
 
 Source is Python, so none of this is in the runtime, and a loaded file never comes here.
 """
@@ -6,22 +6,15 @@ Source is Python, so none of this is in the runtime, and a loaded file never com
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from truefold import symshape
-from truefold.backends.compiler.fusion.fusion_group import Subgraph
-from truefold.backends.compiler.fusion.pipeline import Planner
 from truefold.backends.runtime.backend import Backend
 from truefold.backends.runtime.fusion import kernel_record, size_table
 from truefold.backends.runtime.fusion.backend import TritonBackend
-from truefold.backends.runtime.fusion.steps import OffPlan
 from truefold.compat import routes
-from truefold.compat.bound_plan import BoundPlan
-from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.plan import plan_for
 
 _CPU = torch.device("cpu")
 
@@ -55,18 +48,3 @@ class InterpretedBackend(TritonBackend):
 def stand_in() -> type[Backend] | None:
     """What runs a module that has just been lowered to `triton`, if not the backend itself."""
     return InterpretedBackend if routes.choose(_CPU).name == "interpreter" else None
-
-
-def planned_when_called(device: torch.device) -> Planner:
-    """A planner that waits for real sizes, and compiles only what those need."""
-
-    def bind(subgraph: Subgraph, values: size_table.Values, numbers: object) -> Callable[..., None]:
-        try:
-            computation = subgraph.computation(lambda size: symshape.evaluate(size, values), bool)
-        except NotFusable:  # A size of 1 can make it another computation.
-            raise OffPlan from None
-        plan = plan_for(computation, device)
-        load = functools.partial(routes.load, device=device)
-        return BoundPlan(plan.launches, load, plan.scratch_bytes, device).run
-
-    return lambda subgraph, env: {"call": functools.partial(bind, subgraph)}

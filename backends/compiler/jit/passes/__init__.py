@@ -1,0 +1,1 @@
+"""Rewrites of a compiled graph. Each keeps every node's `meta["val"]` true."""

@@ -1,0 +1,104 @@
+"""The operators of a training graph that are no more than pointwise work and sums."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truefold.backends.compiler.jit.passes import dropout
+from truefold.compat.torch_internals.graphs import aot_autograd, export
+
+aten = torch.ops.aten
+
+_BY_TORCH = """
+    _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _safe_softmax _softmax_backward_data
+    binary_cross_entropy_with_logits elu_backward gelu_backward hardsigmoid_backward
+    hardswish_backward hardtanh_backward huber_loss huber_loss_backward leaky_relu_backward
+    log_sigmoid_backward mish_backward mse_loss mse_loss_backward native_batch_norm_backward
+    native_group_norm native_group_norm_backward native_layer_norm_backward sigmoid_backward
+    silu_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward tanh_backward
+    threshold_backward tril triu
+""".split()  # noqa: SIM905
+
+_NONE, _MEAN = 0, 1  # at::Reduction
+
+
+def table() -> aot_autograd.Decompositions:
+    return aot_autograd.decompositions(_BY_TORCH) | {
+        aten.native_dropout.default: dropout.forward,
+        aten.native_dropout_backward.default: dropout.backward,
+        aten.floor_divide.default: functools.partial(_divide, aten.floor_divide.default),
+        aten.div.Tensor_mode: functools.partial(_divide, aten.div.Tensor_mode),
+        aten._log_softmax.default: _log_softmax,
+        aten.nll_loss_forward.default: _nll_loss,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+    }
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _divide(divide: Any, a: Any, b: Any, **mode: Any) -> Any:
+    """Tracing gives a floor division the strides of eager's only if its operands lie alike."""
+    if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (a, b)):
+        return NotImplemented
+    if len({tuple(map(export.size_key, x.stride())) for x in (a, b)}) == 1:
+        return NotImplemented
+    alike = (aten.copy.default(torch.empty_like(a == b, dtype=x.dtype), x) for x in (a, b))
+    return divide(*alike, **mode)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    """With two numbers for each row in sight, the backward pass need not save the result."""
+    if not x.dim() or any(isinstance(size, int) and not size for size in x.shape):
+        return NotImplemented
+    wide = _wide(x.contiguous())
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Any, Any]:
+    """Which targets count, a class for each that is safe to read, and their weights."""
+    counts = target != ignore_index
+    classes = torch.where(counts, target.long(), 0)
+    return counts, classes, counts if weight is None else _wide(weight)[classes] * counts
+
+
+def _nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Any:
+    if x.dim() != 2:
+        return NotImplemented
+    counts, classes, weights = _counted(target, weight, ignore_index)
+    picked = -_wide(x.gather(1, classes.unsqueeze(1)).squeeze(1))
+    losses = torch.where(counts, picked if weight is None else picked * weights, 0)
+    if reduction == _NONE:
+        return losses.to(x.dtype), x.new_zeros(())
+    total = weights.sum(dtype=losses.dtype)
+    loss = losses.sum() / total if reduction == _MEAN else losses.sum()
+    return loss.to(x.dtype), total.to(x.dtype)
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total: Tensor,
+) -> Any:
+    """A comparison in place of torch's scatter into zeros, so that it is never stored."""
+    if x.dim() != 2:
+        return NotImplemented
+    counts, classes, weights = _counted(target, weight, ignore_index)
+    grad = -_wide(grad) / total if reduction == _MEAN else -_wide(grad)
+    rows = torch.where(counts, grad if weight is None else grad * weights, 0).to(x.dtype)
+    hit = torch.arange(x.shape[1], device=x.device) == classes.unsqueeze(1)
+    return torch.where(hit, rows.unsqueeze(1), 0)

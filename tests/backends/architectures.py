@@ -1,0 +1,36 @@
+"""Tiny models of transformers' own classes, each with a batch that has labels."""
+
+import pytest
+import torch
+
+_TEXT = {"vocab_size": 99, "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+_DECODER = {**_TEXT, "use_cache": False, "intermediate_size": 48, "num_key_value_heads": 2}
+_CONFIGS = {
+    "LlamaForCausalLM": {**_DECODER, "tie_word_embeddings": True},
+    "GPT2LMHeadModel": {**_TEXT, "use_cache": False, "bos_token_id": 0, "eos_token_id": 0},
+    "BertForMaskedLM": {**_TEXT, "intermediate_size": 48},
+    "MixtralForCausalLM": {**_DECODER, "num_local_experts": 4},
+    "ViTForImageClassification": {
+        **_TEXT,
+        "intermediate_size": 48,
+        "image_size": 16,
+        "patch_size": 8,
+    },
+    "ResNetForImageClassification": {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]},
+}
+NAMES = list(_CONFIGS)
+
+
+def build(name, device, **changes):
+    transformers = pytest.importorskip("transformers", reason="the models are transformers'")
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**_CONFIGS[name] | changes)).to(device).train()
+
+
+def batch(name, device, length=6):
+    if "Image" in name:
+        pixels = torch.randn(3, 3, 16, 16, device=device)
+        return {"pixel_values": pixels, "labels": torch.randint(2, (3,), device=device)}
+    tokens = torch.randint(99, (3, length), device=device)
+    return {"input_ids": tokens, "labels": tokens.clone()}

@@ -1,0 +1,362 @@
+"""torch.compile with the truefold backend, on small functions."""
+
+import warnings
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.backends.compiling import assert_same, compiled, fused, left, notes, operands_of
+from tests.harness.process import run_python
+from truefold import backends, frameguard
+from truefold.backends.compiler import dynamo
+from truefold.backends.compiler.jit import kernels
+from truefold.backends.compiler.jit.passes import cleanup, products
+from truefold.compat.bound_plan import BoundPlan
+
+WIDTH = 8
+
+
+@pytest.fixture(autouse=True)
+def launched(monkeypatch):
+    """Gets an item for each launch of our kernels."""
+    calls, run = [], BoundPlan.run
+    monkeypatch.setattr(BoundPlan, "run", lambda *args: calls.append(run(*args)))
+    torch.compiler.reset()
+    return calls
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("seen", torch.zeros(WIDTH))
+
+    def forward(self, x, counts):
+        self.seen.add_(x.detach().sum(0))
+        counts[0].mul_(2)
+        hidden = F.gelu(self.linear(self.norm(x))) * torch.tensor(0.5) + x
+        return hidden.softmax(-1).t() / x.shape[0]
+
+
+def test_compile_forward_and_backward_with_dynamic_sizes_and_updates(kernel_device, launched):
+    models = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(Block().to(kernel_device))
+    compiled = torch.compile(models[0], backend=dynamo.backend, dynamic=True, fullgraph=True)
+    for index, batch in enumerate((3, 5, 20)):
+        x, results = torch.randn(batch, WIDTH, device=kernel_device), []
+        for function, model in zip((compiled, models[1]), models, strict=True):
+            leaf, counts = x.clone().requires_grad_(), torch.ones(2, 7, device=kernel_device)
+            launched.clear()
+            with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+                y = function(leaf, counts)
+            forward = len(launched)
+            (y * x.t()).sum().backward()
+            assert (0 < forward < len(launched)) == (function is compiled)
+            gradients = [each.grad for each in (leaf, *model.parameters())]
+            results.append([y, y.stride(), counts, model.seen, gradients])
+        torch.testing.assert_close(*results)
+
+
+@torch.library.custom_op("truefold_test::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+def _with_a_graph_break(x):
+    y = (x.t() + 1).exp()
+    torch._dynamo.graph_break()
+    return (y.t().view(-1) * 2).relu()
+
+
+def _under_autocast(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return ((x @ x.t()).relu() * 2).float().round()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: halve(x + 1).sin() * 2,
+        _with_a_graph_break,
+        _under_autocast,
+        lambda x: (x.flatten() + 1)[4:].as_strided((3,), (1,), 1) + 0,
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
+        lambda x: (x * 2).unsqueeze(-1).expand(2, 3, 2).contiguous().view(torch.int64) // 3 + 1,
+        lambda x: (x + 1).t().as_strided((2, 2), (1, 2)) * 2,
+    ],
+)
+def test_compile_whatever_the_graph_holds(kernel_device, launched, function):
+    x = torch.arange(6.0, device=kernel_device).view(2, 3)
+    torch.testing.assert_close(torch.compile(function, backend=dynamo.backend)(x), function(x))
+    assert launched
+
+
+def test_a_compiled_graph_that_throws_leaves_no_state_behind(interpreter, launched):
+    def function(table, index):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            return (table.sin() * 2)[index]
+
+    before = frameguard.snapshot()
+    with pytest.raises(IndexError):
+        torch.compile(function, backend=dynamo.backend)(torch.ones(3), torch.tensor([7]))
+    assert launched and not frameguard.diff(before, frameguard.snapshot())
+
+
+def test_compile_finds_the_backend_with_no_import(kernel_device, tmp_path):
+    tomllib = pytest.importorskip("tomllib", reason="it reads pyproject.toml, from Python 3.11")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["truefold"]
+    (metadata := tmp_path / "truefold-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: truefold\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntruefold = {target}\n")
+    code = f"""
+        import sys, torch
+        x = torch.arange(4.0, device="{kernel_device}")
+        print(torch.compile(lambda x: (x * 2).sum(), backend="truefold")(x).item())
+        print(sys.modules["truefold.compat.routes"]._load.cache_info().currsize)
+    """
+    assert run_python(code, path=[tmp_path]).split() == ["12.0", "1"]
+
+
+def test_a_graph_with_no_kernels_warns_once(launched, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(dynamo, "_warned", set())
+    x = torch.randn(3, requires_grad=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled(lambda x: (x * 2).sum())(x).backward()
+        found = backends.explain(compiled(torch.sin), x)
+    assert (
+        sum("whole graph to ATen: the tensor is on the CPU" in str(w.message) for w in caught) == 1
+    )
+    assert x.grad.tolist() == [2, 2, 2] and not launched
+    assert "sin: the tensor is on the CPU" in str(found)
+
+
+@pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"options": {"trace": True}}])
+def test_unknown_modes_and_options_are_refused(given):
+    with pytest.raises(Exception, match=r"the truefold backend .* but got"):
+        compiled(torch.sin, **given)(torch.ones(1))
+
+
+def test_explain_needs_a_compiled_call():
+    with pytest.raises(ValueError, match="ran no graph"):
+        backends.explain(torch.sin, torch.ones(1))
+
+
+def test_an_operation_with_no_rule_costs_only_itself(kernel_device):
+    x = torch.randn(4, 4, device=kernel_device)
+    found = assert_same(lambda x: torch.lgamma(x.exp() + 1).sin() * 2, x)
+    assert left(found) == {"lgamma", "digamma"} and fused(found)[:2] == ["exp add", "sin mul"]
+
+
+def test_inputs_are_read_where_they_lie(kernel_device, launched):
+    function = compiled(lambda x, y: (x.as_strided((3,), (1,), 1) + 0, x[:4] * y[1]))
+    x = torch.arange(12.0, device=kernel_device)
+    raw, product = function(x[5:], x[1:5].expand(2, 4))
+    assert raw.tolist() == [1, 2, 3] and product.tolist() == [5, 12, 21, 32] and launched
+
+
+@pytest.mark.parametrize(
+    "function", [torch.add, lambda a, b: a // b, lambda a, b: a.div(b, rounding_mode="floor")]
+)
+def test_results_have_eagers_strides(kernel_device, launched, function):
+    a, b = torch.rand(2, 3, 4, device=kernel_device) + 1
+    a = a.t().contiguous().t()
+    got, expected = compiled(lambda a, b: function(a, b))(a, b), function(a, b)
+    assert got.stride() == expected.stride() and torch.equal(got, expected) and launched
+
+
+def test_sizes_that_change_are_not_planned_again(kernel_device, launched, monkeypatch):
+    def function(x):
+        return (x[:, 2:].sin() * 2).sum(1) + 1
+
+    plans, plan_for = [], kernels.plan_for
+    monkeypatch.setattr(kernels, "plan_for", lambda *args: plans.append(args) or plan_for(*args))
+    fast = compiled(function, dynamic=True)
+    for rows in (5, 6, 7):
+        x = torch.randn(rows, 9, device=kernel_device)
+        torch.testing.assert_close(fast(x), function(x))
+    assert len(launched) == 3 and len(plans) < 3
+
+
+def test_a_tensor_that_turns_out_empty_is_left_to_aten(kernel_device, launched):
+    def function(x):
+        return (x[x > 0].sin() * 2).sum()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = compiled(function)
+        for sign in (1, -1):
+            launched.clear()
+            assert_same(function, torch.arange(1.0, 5, device=kernel_device) * sign, fast=fast)
+            assert bool(launched) == (sign == 1)
+
+
+def test_a_saved_tensor_is_freed_at_its_last_use(kernel_device):
+    alive, saved = [], []
+
+    @torch.library.custom_op("truefold_test::probe", mutates_args=())
+    def probe(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(each() is not None for each in saved))
+        return x.clone()
+
+    probe.register_fake(torch.empty_like)
+    probe.register_autograd(lambda ctx, grad: probe(grad))
+
+    def function(x, weight):
+        for _ in range(3):
+            x = (probe(x) @ weight).sin()
+        return x.sum()
+
+    x, weight = torch.randn(2, 4, 4, device=kernel_device)
+    loss = compiled(function)(x.clone().requires_grad_(), weight)
+    saved += [
+        weakref.ref(x.untyped_storage()) for x in loss.grad_fn.saved_tensors if x is not weight
+    ]
+    alive.clear()
+    loss.backward()
+    assert len(saved) == 3 and alive == [2, 1, 0]
+
+
+def test_dropout_saves_no_mask_and_follows_the_seed(kernel_device, launched):
+    function = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
+    x = torch.ones(64, 64, device=kernel_device, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = function(x)
+    assert [each.numel() for each in first.grad_fn.saved_tensors] == [1, 1] and len(launched) == 1
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert (first == 0).float().mean().item() == pytest.approx(1 / 4, abs=0.03)
+    assert (first + second == 0).float().mean().item() == pytest.approx(1 / 16, abs=0.02)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+    assert not torch.equal(function(x)[0], first)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        assert torch.equal(function(x)[1], second)
+
+
+@pytest.mark.parametrize("where", ["inside", "around", "around, reentrant"])
+def test_dropout_repeats_under_checkpointing(kernel_device, launched, where):
+    def block(x):
+        return F.dropout(x @ torch.eye(WIDTH, device=x.device), 0.5).square()
+
+    x = torch.ones(WIDTH, WIDTH, device=kernel_device, requires_grad=True)
+    if where == "inside":
+        y = compiled(lambda x: checkpoint(block, x, use_reentrant=False))(x)
+    else:
+        y = checkpoint(compiled(block), x, use_reentrant="reentrant" in where)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y) and 0 < y.count_nonzero() < y.numel() and len(launched) > 1
+
+
+def _loss(logits, target, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), target.flatten(), **options)
+
+
+HEADS = {
+    "shifted": lambda z, t: _loss(z.double()[..., :-1, :].contiguous(), t[:, 1:], reduction="none"),
+    "capped": lambda z, t: _loss(torch.tanh(z / 3) * 3, t, label_smoothing=0.1, ignore_index=2),
+    "scaled": lambda z, t: F.cross_entropy((0.5 * z).transpose(1, 2), t, reduction="sum"),
+    "returned": lambda z, t: (_loss(z, t), z),
+    "read": lambda z, t: _loss(z, t) + z.logsumexp(-1).mean(),
+    "changed": lambda z, t: _loss(z.add_(z[..., :1].clone()), t, weight=z.new_ones(20).cumsum(0)),
+    "cut": lambda z, t: _loss(z[..., 1:], t),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_fuses_unless_its_logits_are_needed(kernel_device, name):
+    x, weight, bias = (torch.randn(s, device=kernel_device) for s in ((2, 3, 4), (20, 4), (20,)))
+    target = torch.tensor([[2, 0, 18], [5, 2, 7]], device=kernel_device)
+    found = assert_same(lambda *args: HEADS[name](F.linear(*args), target), x, weight, bias)
+    assert ("truefold::head" in left(found)) == (name in ("shifted", "capped", "scaled"))
+    reasons = {"returned": "returns them", "read": "logsumexp reads them too"}
+    assert reasons.get(name, "") in notes(found)
+
+
+def test_a_head_keeps_the_types_and_values_that_its_linear_layer_saw(kernel_device):
+    def function(x, weight, target):
+        hidden = x * 2
+        with torch.autocast(x.device.type, torch.bfloat16):
+            logits = hidden @ weight
+        if not torch.is_grad_enabled():
+            hidden.zero_()
+        return F.cross_entropy(logits.float(), target)
+
+    x, weight = torch.randn(6, 4, device=kernel_device), torch.randn(4, 20, device=kernel_device)
+    target = torch.arange(6, device=kernel_device)
+    assert "truefold::head" in left(assert_same(function, x, weight, target, tolerance=0.03))
+    with torch.no_grad():
+        got = compiled(function)(x, weight, target)
+        torch.testing.assert_close(got, function(x, weight, target), rtol=0.01, atol=0)
+
+
+def _attention(x, mask):
+    for _ in range(2):
+        x = F.scaled_dot_product_attention(x, x, x, mask)
+    return x.sin()
+
+
+@pytest.mark.parametrize(
+    ("make", "note"),
+    [
+        (lambda at: at[:, None] >= at, "a causal mask is dropped"),
+        (lambda at: (at[:, None] >= 0).expand(4, 4), "an empty mask is dropped"),
+        (lambda at: at[:, None] + 1 >= at, ""),
+    ],
+)
+def test_a_constant_mask_is_dropped_only_if_a_flag_says_the_same(kernel_device, make, note):
+    x = torch.randn(2, 2, 4, 8, device=kernel_device)
+    found = assert_same(lambda x: _attention(x, make(torch.arange(4, device=x.device))), x)
+    assert notes(found) == note and "bmm" not in left(found)
+
+
+def test_a_mask_from_the_inputs_is_looked_at_in_each_call(kernel_device):
+    x = torch.randn(2, 2, 4, 8, device=kernel_device)
+    full, fast = torch.ones(4, 4, dtype=torch.bool, device=kernel_device), compiled(_attention)
+    for mask, is_needed in ((full.tril(), False), (full, False), (full.triu(), True)):
+        assert_same(_attention, x, mask, fast=fast)
+        calls = operands_of("aten::_scaled_dot_product", fast, x, mask)
+        assert [any(s[-2:] == [4, 4] for s in shapes) for shapes, _ in calls] == [is_needed] * 4
+
+
+def test_odd_products_are_padded(kernel_device, monkeypatch):
+    monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 1)
+    shapes = ((16, 12), (21, 12), (21,))
+    operands = [torch.randn(s, device=kernel_device).bfloat16() for s in shapes]
+    calls = operands_of(("aten::mm", "aten::addmm"), compiled(F.linear), *operands)
+    assert len(calls) == 3 and {n for shapes, _ in calls for s in shapes for n in s} == {16, 24}
+    assert_same(F.linear, *operands, tolerance=0.02)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_are_channels_last_and_nobody_can_tell(kernel_device, layout):
+    def function(x, weight):
+        hidden = F.conv2d(F.conv2d(x, weight, padding=1).relu() + x, weight)
+        return hidden, hidden[:, 1:], hidden.flatten(1).cumsum(1)
+
+    fast, weight = compiled(function), torch.randn(4, 4, 3, 3, device=kernel_device)
+    for size in (4, 6):  # The second has symbolic sizes.
+        x = torch.randn(2, 4, size, size, device=kernel_device).contiguous(memory_format=layout)
+        found = assert_same(function, x, weight, fast=fast, tolerance=1e-2)
+        assert any("relu add" in each for each in fused(found))
+        calls = operands_of("aten::convolution", fast, x, weight)
+        assert {s[1] for _, strides in calls for s in strides if len(s) == 4} == {1}
+
+
+def test_a_float_on_the_cpu_is_brought_to_the_kernels():
+    with torch._subclasses.FakeTensorMode():
+        x, eps = torch.empty(3, device="meta"), torch.empty((), dtype=torch.float64)
+        graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x, e: (x + e) * e)(x, eps).graph
+    cleanup.move_scalars(graph, x.device)
+    (reader,) = graph.find_nodes(op="placeholder")[1].users
+    assert reader.target is cleanup.scalar_on_device and len(reader.users) == 2
