@@ -217,7 +217,9 @@ def test_equals_eager_at_other_sizes_and_strides(function, tmp_path):
     for shape in [(1, 1, 4), (2, 7, 4), (6, 2, 4)]:
         x = torch.randn(shape)
         for strided in (x, *layouts(x)):
-            torch.testing.assert_close(module(strided), function(x))
+            # An offset for `as_strided` counts from the start of the storage.
+            expected = function(strided if function is FUNCTIONS["as_strided"] else x)
+            torch.testing.assert_close(module(strided), expected)
             assert torch.equal(strided, x)
 
 

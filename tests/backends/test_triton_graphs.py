@@ -129,9 +129,4 @@ def test_as_strided_counts_its_offset_from_the_start_of_the_storage(kernel_devic
     x = torch.arange(12.0, device=kernel_device)
     with pytest.raises(backends.LoweringError, match="as_strided"):
         fused(lambda x: function(x[4:]), x)
-    try:
-        got = fused(function, x[:8].clone())(x[start : start + 8])
-    except (backends.LoweringError, backends.InputError) as refusal:
-        assert "storage" in str(refusal)
-    else:
-        assert got.tolist() == [1, 2, 3]
+    assert fused(function, x[:8].clone())(x[start : start + 8]).tolist() == [1, 2, 3]

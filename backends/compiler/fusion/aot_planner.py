@@ -63,10 +63,8 @@ class Library:
     def _slot(
         self, archs: Sequence[str], subgraph: Subgraph, env: symshape.ShapeEnv
     ) -> dict[str, Any] | str:
-        def plan(env: symshape.ShapeEnv) -> Plan:
-            return make_plan(subgraph.computation(env.adopt))
-
-        found = list(itertools.islice(variants.every_branch(env, plan), _MAX_VARIANTS + 1))
+        plans = variants.every_branch(env, lambda fork: subgraph.computation(fork.adopt), make_plan)
+        found = list(itertools.islice(plans, _MAX_VARIANTS + 1))
         if len(found) > _MAX_VARIANTS:
             return f"the range of its sizes needs over {_MAX_VARIANTS} variants; narrow it"
         inherited = len(env.guards)

@@ -195,7 +195,9 @@ class Subgraphs:
     def _describe(self, node: Node) -> tuple[str, str]:
         """Its call and its value, in words that hold no name."""
         if node not in self._descriptions:
-            slot = {operand: _Value(i) for i, operand in enumerate(node.all_input_nodes)}
+            slot: dict[Node, Any] = {
+                operand: _Value(i) for i, operand in enumerate(node.all_input_nodes)
+            }
             call = node.target, torch.fx.map_arg((node.args, node.kwargs), slot.get)
             layout = self._layouts.get(node)
             where = (layout.strides, layout.offset) if layout else self._sizes.of(node)

@@ -80,6 +80,8 @@ class Layouts(dict[Node, Layout]):
         if node.target is operator.getitem:
             return self._piece(node, shape)
         name = export.base_name(node.target)
+        if node.meta.get("keeps_storage"):
+            return None
         if not name or not node.args or (source := self._of(node.args[0])) is None:
             return None
         values = export.named_arguments(node)

@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from truefold import symshape
 from truefold.symshape import ShapeEnv
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
-def every_branch(env: ShapeEnv, function: Callable[[ShapeEnv], T]) -> Iterator[tuple[ShapeEnv, T]]:
+def every_branch(
+    env: ShapeEnv, prepare: Callable[[ShapeEnv], S], function: Callable[[S], T]
+) -> Iterator[tuple[ShapeEnv, T]]:
     """Each outcome of `function`, with the environment whose guards lead to it.
 
     `env` has no hints, so a branch that it cannot decide raises, and both ways are then tried.
     Every size therefore passes the guards of exactly one outcome. No search for example sizes
-    is involved, so none can be missed; at worst an outcome has no size at all.
+    is involved, so none can be missed; at worst an outcome has no size at all. `prepare` makes
+    the function's argument before any branch is taken, and so makes it alike for all.
 
     >>> env = ShapeEnv()
     >>> n = env.symbol("n", min=1, max=100)
-    >>> def block(env):
-    ...     n = env.symbols["n"]
+    >>> def block(n):
     ...     return 16 if n <= 16 else 128 if n <= 128 else 1024
-    >>> [(*map(str, env.guards), outcome) for env, outcome in every_branch(env, block)]
+    >>> found = every_branch(env, lambda fork: fork.adopt(n), block)
+    >>> [(*map(str, env.guards), outcome) for env, outcome in found]
     [('n <= 16', 16), ('n >= 17', 128)]
     """
-    waiting = [env.with_hints({}, keep_guards=True)]
+    waiting: list[tuple[Any, ...]] = [()]
     while waiting:
-        env = waiting.pop()
+        taken, fork = waiting.pop(), env.with_hints({}, keep_guards=True)
+        prepared = prepare(fork)
         try:
-            outcome = function(env)
+            for condition in taken:
+                fork.require(fork.adopt(condition))
+        except symshape.GuardError:
+            continue
+        try:
+            outcome = function(prepared)
         except symshape.UndecidableError as error:
             if error.condition is None:
                 raise
-            for condition in (symshape.sym_not(error.condition), error.condition):
-                fork = env.with_hints({}, keep_guards=True)
-                try:
-                    fork.require(fork.adopt(condition))
-                except symshape.GuardError:
-                    continue
-                waiting.append(fork)
+            waiting += [(*taken, symshape.sym_not(error.condition)), (*taken, error.condition)]
         else:
-            yield env, outcome
+            yield fork, outcome

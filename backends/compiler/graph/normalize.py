@@ -151,7 +151,18 @@ def _rewrite_raw_memory(node: Node, source: Node) -> None:
         key = export.size_key
         dense = dense and (key(size) == 1 or key(stride) == key(expected))
         expected *= size
-    if dense:
+    given = export.named_arguments(node).get("storage_offset") is not None
+    inputs = [each for each in memory_of([source]) if each.op == "placeholder"]
+    if dense and given and inputs:
+        # The offset counts from the start of the caller's storage, which a copy would not have.
+        if source in inputs:
+            node.update_arg(0, same := insert_copy(node, source))
+            same.target, same.meta["keeps_storage"] = aten.contiguous.default, True
+        else:
+            node.meta["problem"] = (
+                f"{node.target} has an offset into the storage of an input's view"
+            )
+    elif dense:
         node.update_arg(0, insert_copy(node, source, memory_format=torch.contiguous_format))
     else:
         node.meta["problem"] = f"{node.target} reads the memory of a tensor that is not contiguous"

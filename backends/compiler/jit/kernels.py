@@ -14,7 +14,6 @@ from truefold import symshape
 from truefold.backends.compiler.fusion.fusion_group import Subgraph
 from truefold.compat import compiler, launcher, routes
 from truefold.compat.bound_plan import BoundPlan
-from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.plan import Plan, plan_for
 
 Values = Mapping[str, int]
@@ -31,17 +30,13 @@ class Kernels:
         self._counts = symshape.compile_expressions(map(math.prod, shapes))
 
     def plan(self, values: Values) -> Plan | None:
-        """The plan at these sizes, or None if they are for ATen, as an empty tensor is."""
+        """The plan at these sizes, or None if a tensor is empty."""
         if not all(self._counts(values)):
             return None
         variant = next((each for each in self._variants if each.env.holds(values)), None)
         if variant is None:
             env = self._env.with_hints(values)
-            try:
-                computation = self.subgraph.computation(env.adopt)
-            except NotFusable:  # A size of 1 can make it another computation.
-                return None
-            variant = _Variant(env, plan_for(computation, self._device))
+            variant = _Variant(env, plan_for(self.subgraph.computation(env.adopt), self._device))
             self._variants.append(variant)
         return variant.at(values)
 

@@ -84,7 +84,7 @@ class Recording:
                 if address not in operands.positions:
                     with torch.inference_mode(False):
                         blocks.setdefault(address, buffers.borrowed(x))
-                x = _View(address, tuple(x.shape), x.stride(), x.storage_offset(), x.dtype)
+                x = _View(address, tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
             self._outputs.append(x)
         self._storages = [block.untyped_storage() for block in self.lent.values()]
         self._idle = sum(map(buffers.users_of, self._storages))

@@ -123,7 +123,15 @@ def take_apart(expr: Any) -> tuple[str, tuple[Any, ...]]:
 
 def recorded_ranges(program: Any) -> dict[Any, tuple[int | None, int | None]]:
     """The range of each integer symbol and derived size. An open end is None."""
-    return _integer_ranges(program.range_constraints)
+    ranges = _integer_ranges(program.range_constraints)
+    # A `Dim` that is seen only through a multiple starts at 2, whatever the multiple's range says.
+    for expr, (least, _) in list(ranges.items()):
+        if least is not None and not expr.is_Symbol and len(expr.free_symbols) == 1:
+            (symbol,) = expr.free_symbols
+            low, high = ranges.get(symbol, (None, None))
+            if low == 2 and (starts := [n for n in (0, 1) if expr.subs(symbol, n) == least]):
+                ranges[symbol] = starts[0], high
+    return ranges
 
 
 def traced_ranges(values: Iterable[Any]) -> dict[Any, tuple[int | None, int | None]]:

@@ -116,7 +116,7 @@ def _match(loss: Node, node: Any) -> _Match:
         ):
             raise _Unfit
         if name in ("mul", "div", "truediv") and not node.kwargs and _is_factor(*rest):
-            match.scale *= rest[0] if name == "mul" else 1 / rest[0]  # type: ignore[operator]
+            match.scale *= rest[0] if name == "mul" else 1 / rest[0]
         elif name == "tanh" and match.softcap is None:
             match.softcap, match.scale = match.scale, 1.0
         elif _arranges_rows(name, node):
