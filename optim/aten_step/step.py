@@ -165,7 +165,7 @@ class AtenUpdate:
         for name in variant.moments:
             squared, bits = variant.is_squared(name), None
             if noise is not None and variant.dither_moments:
-                bits = noise.squared if squared else noise.signed
+                bits = (noise.for_codes if variant.quantized else noise.for_moment)(squared)
             if variant.quantized:
                 codes, scales = quantization.encode(results[name], squared, bits)
                 store(name, codes)
@@ -175,7 +175,7 @@ class AtenUpdate:
         if variant.phase == "direction":
             store("direction", results["direction"])
             return
-        bits = None if noise is None else noise.param
+        bits = None if noise is None or variant.rounding == "nearest" else noise.for_param()
         store("param", results["param"], bits if variant.rounding == "stochastic" else None)
         if variant.rounding == "kahan":
             lost = results["param"] - piece["param"]
@@ -217,7 +217,7 @@ def _columns(infos: Sequence[ParamInfo], operands: Operands) -> dict[str, list[T
 def _noise(info: ParamInfo, entry: Entry, index: Index) -> rounding.Noise | None:
     if not info.variant.random:
         return None
-    return rounding.draw(info.key, entry["step"], info.numbering, index)
+    return rounding.Noise(info.key, entry["step"], info.numbering, index)
 
 
 def _as_real(tensor: Tensor) -> Tensor:

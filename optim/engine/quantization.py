@@ -2,11 +2,11 @@
 
 An element is rounded to four significant bits, which makes it one of the 2048 levels that the 11
 bits after an fp32's sign can name. Each block of 32 elements, in row-major order, has a scale: the
-level just below a window that ends at the block's largest element. An element's code is its place
-in that window, or 0 for zero.
+lowest level of a window that ends at the block's largest element. An element's code is its place
+in that window.
 
     moment     code                  the window spans   what falls below it
-    signed     a sign and 7 bits     2**16              becomes 0
+    signed     a sign and 7 bits     2**16              becomes 0, for which the lowest place stands
     squared    8 bits                2**32              becomes the window's lowest level
 
 So an outlier costs its neighbours no precision until it pushes them out of the window, and then it
@@ -40,9 +40,8 @@ def decode_signed(code, scale):
 
 @triton.jit
 def decode_squared(code, scale):
-    code = code.to(tl.int32) & 255
-    bits = code * {1 << _DROPPED} + (scale.to(tl.int32) << {_DROPPED})
-    return tl.where(code == 0, 0, bits).to(tl.float32, bitcast=True)
+    bits = (code.to(tl.int32) & 255) * {1 << _DROPPED} + (scale.to(tl.int32) << {_DROPPED})
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -50,20 +49,20 @@ def place_in_window(bits, noise, levels):
     size = tl.minimum(bits & 0x7FFFFFFF, {_NAN:#x})
     top = (tl.max(size, 1)[:, None] + {(1 << _DROPPED) - 1}) >> {_DROPPED}
     scale = tl.maximum(top - levels, 0)
-    return (size + noise * 16 - (scale << {_DROPPED})) >> {_DROPPED}, size, scale
+    return tl.maximum(size + noise - (scale << {_DROPPED}), 0) >> {_DROPPED}, scale
 
 
 @triton.jit
 def encode_signed(x, noise):
     bits = x.to(tl.int32, bitcast=True)
-    place, size, scale = place_in_window(bits, noise, 127)
-    return (tl.maximum(place, 0) | ((bits >> 24) & 128)).to(tl.int8), scale.to(tl.int16)
+    place, scale = place_in_window(bits, noise, 127)
+    return (place | ((bits >> 24) & 128)).to(tl.int8), scale.to(tl.int16)
 
 
 @triton.jit
 def encode_squared(x, noise):
-    place, size, scale = place_in_window(x.to(tl.int32, bitcast=True), noise, 255)
-    return tl.maximum(place, tl.minimum(size, 1)).to(tl.int8), scale.to(tl.int16)
+    place, scale = place_in_window(x.to(tl.int32, bitcast=True), noise, 255)
+    return place.to(tl.int8), scale.to(tl.int16)
 """
 
 
@@ -83,22 +82,20 @@ def decode(codes: Tensor, scales: Tensor, squared: bool) -> Tensor:
     place = wide & (255 if squared else 127)
     bits = (place + scales[:, None]) << _DROPPED
     if not squared:
-        bits |= wide & -(2**31)
-    return _like(bits.masked_fill_(place == 0, 0).view(torch.float32), codes)
+        bits = (bits | (wide & -(2**31))).masked_fill_(place == 0, 0)
+    return _like(bits.view(torch.float32), codes)
 
 
 def encode(x: Tensor, squared: bool, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Codes and scales. It rounds by 16 random bits for each element, or else to nearest."""
+    """Codes and scales. It rounds by 20 random bits for each element, or else to nearest."""
     bits = _in_blocks(x.float()).view(torch.int32)
     size = (bits & 0x7FFFFFFF).clamp_(max=_NAN)
     top = (size.amax(1, keepdim=True) + ((1 << _DROPPED) - 1)) >> _DROPPED
     scales = (top - (255 if squared else 127)).clamp_(min=0)
-    nudge = 1 << (_DROPPED - 1) if noise is None else _in_blocks(noise) * 16
-    place = ((size + nudge) >> _DROPPED) - scales
-    if squared:
-        codes = torch.maximum(place, size.clamp_(max=1))
-    else:
-        codes = place.clamp_(min=0) | ((bits >> 24) & 128)
+    nudge = 1 << (_DROPPED - 1) if noise is None else _in_blocks(noise)
+    codes = (((size + nudge) >> _DROPPED) - scales).clamp_(min=0)
+    if not squared:
+        codes |= (bits >> 24) & 128
     return _like(codes.to(torch.int8), x), scales.flatten().to(SCALE_DTYPE)
 
 

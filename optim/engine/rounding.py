@@ -6,10 +6,10 @@ count and the element's index. No generator's state is read or advanced.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ def draw(key, element):
 
 
 @triton.jit
+def draw_for_codes(key, element):
+    signed = element * {_SPREAD:#x} + key
+    squared = element * {_SECOND:#x} + mix(key + 1)
+    return (signed >> 12) & 0xFFFFF, (squared >> 12) & 0xFFFFF
+
+
+@triton.jit
 def stochastic_bf16(x, noise):
     cut = ((x.to(tl.int32, bitcast=True) + noise) & -0x10000).to(tl.float32, bitcast=True)
     return tl.where(x == x, cut, x).to(tl.bfloat16)
@@ -58,28 +65,44 @@ def stochastic_fp16(x, noise):
 """
 
 
-class Noise(NamedTuple):
-    """Sixteen random bits for each element of the parameter, and of each kind of moment."""
+class Noise:
+    """The random bits of the elements at `index`, at the step whose count is `step`."""
 
-    param: Tensor
-    signed: Tensor
-    squared: Tensor
+    def __init__(
+        self, key: int, step: Tensor, numbering: Numbering, index: Sequence[slice]
+    ) -> None:
+        self._key = _mix(step.to(torch.int32) * _SPREAD + key)
+        self._element = self._key.new_full((), _wrapped(numbering.origin))
+        for part, stride in zip(index, numbering.strides, strict=True):
+            along = torch.arange(part.start, part.stop, device=step.device).to(torch.int32)
+            self._element = self._element.unsqueeze(-1) + along * _wrapped(stride)
+
+    @functools.cached_property
+    def _bits(self) -> Tensor:
+        return _mix(self._element + self._key)
+
+    def for_param(self) -> Tensor:
+        """Sixteen bits for each element."""
+        return self._bits & 0xFFFF
+
+    def for_moment(self, squared: bool) -> Tensor:
+        """Sixteen others."""
+        return ((self._bits if squared else self._bits * _SPREAD) >> 16) & 0xFFFF
+
+    def for_codes(self, squared: bool) -> Tensor:
+        """Twenty bits for an 8-bit moment, whose kernel cannot spare a hash for each element.
+
+        They are an arithmetic sequence from a random start. So each element's are uniform, and
+        independent from step to step, which is all that unbiased rounding needs.
+        """
+        stride, start = (_SECOND, _mix(self._key + 1)) if squared else (_SPREAD, self._key)
+        return ((self._element * stride + start) >> 12) & 0xFFFFF
 
 
 def key_of(seed: int, position: int) -> int:
     """The int32 from which one parameter's random bits are made."""
     digest = hashlib.blake2s(struct.pack("<QQ", seed, position), digest_size=4).digest()
     return int.from_bytes(digest, "little", signed=True)
-
-
-def draw(key: int, step: Tensor, numbering: Numbering, index: Sequence[slice]) -> Noise:
-    """The noise of the elements at `index`, at the step whose count is `step`."""
-    bits = _mix(step.to(torch.int32) * _SPREAD + key) + _wrapped(numbering.origin)
-    for part, stride in zip(index, numbering.strides, strict=True):
-        along = torch.arange(part.start, part.stop, device=step.device).to(torch.int32)
-        bits = bits.unsqueeze(-1) + along * _wrapped(stride)
-    bits = _mix(bits)
-    return Noise(bits & 0xFFFF, ((bits * _SPREAD) >> 16) & 0xFFFF, (bits >> 16) & 0xFFFF)
 
 
 def stochastic(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:

@@ -201,6 +201,7 @@ def _block_lines(variant: Variant, arithmetic: Arithmetic) -> list[str]:
         lines += ["grad_in = grad_in * unscale", store("grad", "grad_in", end="end * scaled")]
     lines += arithmetic.element_lines
     lines += ["param_noise, signed_noise, squared_noise = draw(key, element)"] * variant.random
+    lines += ["signed_noise, squared_noise = draw_for_codes(key, element)"] * bool(coded)
     for name, kind in kinds.items():
         value, noise = outputs[name], f"{kind}_noise" if variant.dither_moments else None
         if name in coded:

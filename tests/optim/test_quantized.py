@@ -31,8 +31,8 @@ def moments(optimizer, index=0):
 def test_the_format_keeps_four_bits_and_is_exact_the_second_time(squared):
     sizes = 2 ** (torch.rand(40, 33) * (28 if squared else 14) - 50)
     x = sizes if squared else sizes * torch.randn(40, 33).sign()
-    x[0, :3] = 0
-    noise = torch.randint(1 << 16, x.shape, dtype=torch.int32)
+    x[0, : 32 if squared else 3] = 0
+    noise = torch.randint(1 << 20, x.shape, dtype=torch.int32)
     for bits, error in [(None, 2**-4), (noise, 2**-3)]:
         once = quantization.decode(*quantization.encode(x, squared, bits), squared)
         torch.testing.assert_close(once, x, rtol=error, atol=0)
