@@ -74,7 +74,7 @@ class Trained(NamedTuple):
     """A model, its optimizer, and the training loss at every step."""
 
     model: Transformer
-    optimizer: optim.AdamW
+    optimizer: optim.Optimizer
     losses: list[float]
 
 
@@ -187,12 +187,13 @@ def train(
     dtype: torch.dtype = torch.float32,
     seed: int = 0,
     progress: bool = True,
+    muon: bool = False,
     **optimizer_options: Any,
 ) -> Trained:
     """Trains a new model whose weights have `dtype`.
 
     One `seed` gives the same first weights and the same batches for every dtype and device.
-    `optimizer_options` go to `truefold.optim.AdamW`.
+    `optimizer_options` go to `truefold.optim.AdamW`, or to `Muon` with `muon`.
     """
     device = device or default_device()
     torch.manual_seed(seed)
@@ -203,7 +204,13 @@ def train(
         "max_grad_norm": 1.0,
         "seed": seed,
     }
-    optimizer = optim.AdamW(model.parameters(), **(options | optimizer_options))
+    options |= optimizer_options
+    optimizer: optim.Optimizer
+    if muon:
+        groups = optim.muon_groups(model, betas=options.pop("betas"))
+        optimizer = optim.Muon(groups, weight_decay=0.01, adjust_lr_fn="match_rms_adamw", **options)
+    else:
+        optimizer = optim.AdamW(model.parameters(), **options)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: _lr_share(n, config.steps))
     windows = corpus.training.to(device).unfold(0, config.context + 1, 1)
     # Drawn all at once, since a copy to the GPU at each step would wait for the step before.
