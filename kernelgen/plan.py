@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.kernelgen.emit.expanding import Expander, flags_in_force
-from truefold.kernelgen.families import column_sums, passes, rows, selection
+from truefold.kernelgen.families import column_sums, passes, rows, scans, selection
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import Computation
@@ -20,7 +20,10 @@ __all__ = ["Launch", "Plan", "make_plan", "plan_for"]
 Family = Callable[[Computation, int], Plan | None]
 
 # What none of these takes is cut into passes of the row kernel.
-FAMILIES: tuple[Family, ...] = (column_sums.plan,)
+FAMILIES: tuple[Family, ...] = (
+    lambda computation, processors: scans.plan(computation, processors, make_plan),
+    column_sums.plan,
+)
 
 
 def make_plan(computation: Computation, processors: int = PROCESSORS) -> Plan:

@@ -40,6 +40,7 @@ from truefold.reductions.operations import (
     vector_norm,
 )
 from truefold.reductions.override import Enabled, disable, enable
+from truefold.reductions.scans.functional import cummax, cummin, cumprod, cumsum, logcumsumexp
 from truefold.reductions.selection.functional import sample, topk
 
 __all__ = [
@@ -58,6 +59,10 @@ __all__ = [
     "count_nonzero",
     "cross_entropy",
     "cross_entropy_",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "define",
     "disable",
     "enable",
@@ -66,6 +71,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "max",
     "mean",

@@ -13,6 +13,7 @@ from truefold.kernelgen.aten import tracing
 from truefold.kernelgen.aten.catalog import resolve_dims
 from truefold.kernelgen.errors import NoKernel
 from truefold.reductions.eager.user_reduction import Definition, Identity
+from truefold.reductions.scans.user_scan import UserScan
 
 
 def define(
@@ -32,7 +33,7 @@ def define(
         lift: From elements, and their logical indices in the row, to states. 16-bit floats
             arrive as float32, and float32 results go back to the input's type.
         combine: From two states to one. Kernels reorder elements, so it must be associative
-            and commutative; `check_laws` tests that.
+            and commutative; `check_laws` tests that. For `scan` alone, associative is enough.
         finalize: From a row's state to a tensor, or a tuple of them. By default, the state.
 
     All three functions must be pointwise.
@@ -86,4 +87,45 @@ class Defined:
             results = self._definition.fused(trace, input, dims, keepdim)
         else:
             results = self._definition.run(input, dims, keepdim)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def scan(self, input: Tensor | Sequence[Tensor], dim: int, *, reverse: bool = False) -> Any:
+        """The results at each element, over the elements up to it. Their order is kept.
+
+        Args:
+            input: A tensor, or a tuple of tensors that broadcast, which `lift` gets as a tuple.
+            dim: The dim to run along.
+            reverse: Start from its end. `combine`'s first state is the one met first.
+
+        >>> recurrence = define(  # h[t] = a[t] * h[t - 1] + b[t]
+        ...     "recurrence",
+        ...     identity=(1.0, 0.0),
+        ...     lift=lambda ab, index: ab,
+        ...     combine=lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]),
+        ...     finalize=lambda state: state[1],
+        ... )
+        >>> recurrence.scan((torch.tensor(0.5), torch.tensor([4.0, 0.0, 1.0])), dim=0)
+        tensor([4., 2., 2.])
+        """
+        packed = isinstance(input, (tuple, list))
+        inputs: list[Any] = list(input) if isinstance(input, (tuple, list)) else [input]
+        if not inputs or not all(isinstance(each, Tensor) for each in inputs):
+            kinds = ", ".join(type(each).__name__ for each in inputs)
+            raise TypeError(f"{self.name}.scan takes a tensor or a tuple of them, got ({kinds})")
+        if not isinstance(reverse, bool):
+            raise TypeError(f"{self.name}.scan: reverse must be a bool, got {reverse!r}")
+        rank = max(1, *(each.dim() for each in inputs))
+        if type(dim) is not int or not -rank <= dim < rank:
+            raise IndexError(f"{self.name}.scan: dim is {dim!r}, not one of {-rank} to {rank - 1}")
+        how = (dim % rank, reverse, packed)
+        results: Sequence[Tensor]
+        if dispatch.is_dynamo_tracing() or dispatch.is_exporting():
+            from truefold.reductions.transforms import scan_ops
+
+            if scan_ops.AVAILABLE:
+                results = torch.ops.truefold.defined_scan(inputs, self._definition.handle, *how)
+            else:
+                results = UserScan(self._definition, *how).in_torch(*inputs)
+        else:
+            results = UserScan(self._definition, *how).run(*inputs)
         return results[0] if len(results) == 1 else tuple(results)

@@ -19,11 +19,14 @@ def check_laws(
     seed: int = 0,
     rtol: float = 1e-4,
     atol: float = 1e-4,
+    commutative: bool = True,
+    inputs: int | None = None,
 ) -> None:
     """Checks on random data that `combine` is commutative and associative, with its identity.
 
     The states are those that a kernel can meet: of no element, of one, and of several, with
     distinct indices in any order. Half the samples are drawn from a few values, so that they tie.
+    A scan need not be `commutative`. If it takes a tuple, `inputs` says of how many tensors.
 
     >>> difference = reductions.define(
     ...     "difference", identity=(0.0,), lift=lambda x, i: x, combine=lambda a, b: a[0] - b[0]
@@ -39,12 +42,18 @@ def check_laws(
         raise TypeError(f"check_laws takes what define returns, got {reduction!r}")
     if samples < 1:
         raise ValueError(f"check_laws needs at least one sample, got {samples}")
+    if inputs is not None and inputs < 1:
+        raise ValueError(f"check_laws needs at least one input, got {inputs}")
     definition = reduction._definition
     generator = torch.Generator().manual_seed(seed)
     shape = (samples, 3 * _LONGEST_RUN)
-    spread = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") * 3
-    spread[::2] = (spread[::2] / 3).round()
-    x = (spread if dtype.is_signed else spread.abs().floor()).to(dtype)
+
+    def draw() -> Tensor:
+        spread = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu") * 3
+        spread[::2] = (spread[::2] / 3).round()
+        return (spread if dtype.is_signed else spread.abs().floor()).to(dtype)
+
+    x = draw() if inputs is None else tuple(draw() for _ in range(inputs))
     lifted = definition.lift(x, torch.rand(shape, generator=generator, device="cpu").argsort())
     empty = definition.identity(dtype, tuple(field[:, 0] for field in lifted))
 
@@ -61,7 +70,9 @@ def check_laws(
     a, b, c = (state(number * _LONGEST_RUN) for number in range(3))
     join = definition.combine
     laws = [
-        ("combine is not commutative", join(a, b), join(b, a), (a, b)),
+        ("combine is not commutative", join(a, b), join(b, a), (a, b))
+        if commutative
+        else ("the identity changes a state", join(empty, a), a, (a,)),
         ("the identity changes a state", join(a, empty), a, (a,)),
         ("combine is not associative", join(join(a, b), c), join(a, join(b, c)), (a, b, c)),
     ]

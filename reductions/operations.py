@@ -28,7 +28,7 @@ def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, **other
     """
     if others:
         return _with_others(argmax, torch.argmax, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["argmax"], input, dim, keepdim)
+    result: Tensor = run(OPERATIONS["argmax"], input, dim, keepdim)
     return result
 
 
@@ -40,7 +40,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, **other
     """
     if others:
         return _with_others(argmin, torch.argmin, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["argmin"], input, dim, keepdim)
+    result: Tensor = run(OPERATIONS["argmin"], input, dim, keepdim)
     return result
 
 
@@ -62,7 +62,7 @@ def max(input: Tensor, dim: Any = None, keepdim: Any = False, **others: Any) -> 
         return torch.max(input, dim, **others)  # The elementwise one, which reduces nothing.
     if others:
         return _with_others(max, torch.max, input, others, dim=dim, keepdim=keepdim)
-    return _run(
+    return run(
         OPERATIONS["max_of_all" if dim is None and not keepdim else "max"], input, dim, keepdim
     )
 
@@ -85,7 +85,7 @@ def min(input: Tensor, dim: Any = None, keepdim: Any = False, **others: Any) -> 
         return torch.min(input, dim, **others)  # The elementwise one, which reduces nothing.
     if others:
         return _with_others(min, torch.min, input, others, dim=dim, keepdim=keepdim)
-    return _run(
+    return run(
         OPERATIONS["min_of_all" if dim is None and not keepdim else "min"], input, dim, keepdim
     )
 
@@ -100,7 +100,7 @@ def amax(
     """
     if others:
         return _with_others(amax, torch.amax, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["amax"], input, None if dim in ((), []) else dim, keepdim)
+    result: Tensor = run(OPERATIONS["amax"], input, None if dim in ((), []) else dim, keepdim)
     return result
 
 
@@ -114,7 +114,7 @@ def amin(
     """
     if others:
         return _with_others(amin, torch.amin, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["amin"], input, None if dim in ((), []) else dim, keepdim)
+    result: Tensor = run(OPERATIONS["amin"], input, None if dim in ((), []) else dim, keepdim)
     return result
 
 
@@ -128,7 +128,7 @@ def aminmax(
     """
     if others:
         return _with_others(aminmax, torch.aminmax, input, others, dim=dim, keepdim=keepdim)
-    result: torch.return_types.aminmax = _run(OPERATIONS["aminmax"], input, dim, keepdim)
+    result: torch.return_types.aminmax = run(OPERATIONS["aminmax"], input, dim, keepdim)
     return result
 
 
@@ -147,7 +147,7 @@ def sum(
     """
     if others:
         return _with_others(sum, torch.sum, input, others, dim=dim, keepdim=keepdim, dtype=dtype)
-    result: Tensor = _run(OPERATIONS["sum"], input, dim, keepdim, dtype)
+    result: Tensor = run(OPERATIONS["sum"], input, dim, keepdim, dtype)
     return result
 
 
@@ -166,7 +166,7 @@ def mean(
     """
     if others:
         return _with_others(mean, torch.mean, input, others, dim=dim, keepdim=keepdim, dtype=dtype)
-    result: Tensor = _run(OPERATIONS["mean"], input, dim, keepdim, dtype)
+    result: Tensor = run(OPERATIONS["mean"], input, dim, keepdim, dtype)
     return result
 
 
@@ -185,7 +185,7 @@ def prod(
     """
     if others:
         return _with_others(prod, torch.prod, input, others, dim=dim, keepdim=keepdim, dtype=dtype)
-    result: Tensor = _run(OPERATIONS["prod"], input, dim, keepdim, dtype)
+    result: Tensor = run(OPERATIONS["prod"], input, dim, keepdim, dtype)
     return result
 
 
@@ -197,7 +197,7 @@ def any(input: Tensor, dim: Dims = None, keepdim: bool = False, **others: Any) -
     """
     if others:
         return _with_others(any, torch.any, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["any"], input, dim, keepdim)
+    result: Tensor = run(OPERATIONS["any"], input, dim, keepdim)
     return result
 
 
@@ -209,7 +209,7 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False, **others: Any) -
     """
     if others:
         return _with_others(all, torch.all, input, others, dim=dim, keepdim=keepdim)
-    result: Tensor = _run(OPERATIONS["all"], input, dim, keepdim)
+    result: Tensor = run(OPERATIONS["all"], input, dim, keepdim)
     return result
 
 
@@ -221,7 +221,7 @@ def count_nonzero(input: Tensor, dim: Dims = None, **others: Any) -> Tensor:
     """
     if others:
         return _with_others(count_nonzero, torch.count_nonzero, input, others, dim=dim)
-    result: Tensor = _run(OPERATIONS["count_nonzero"], input, dim)
+    result: Tensor = run(OPERATIONS["count_nonzero"], input, dim)
     return result
 
 
@@ -310,7 +310,7 @@ def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False, **others: 
     if others:
         return _with_others(logsumexp, torch.logsumexp, input, others, dim=dim, keepdim=keepdim)
     exact = isinstance(input, Tensor) and not (input.is_floating_point() or input.is_complex())
-    result: Tensor = _run(
+    result: Tensor = run(
         OPERATIONS["logsumexp"],
         input,
         _required(dim),
@@ -347,7 +347,7 @@ def vector_norm(
         )
     if ord is None:
         raise TypeError("vector_norm(): argument 'ord' must be Number, not NoneType")
-    result: Tensor = _run(OPERATIONS["vector_norm"], x, dim, keepdim, dtype, ord)
+    result: Tensor = run(OPERATIONS["vector_norm"], x, dim, keepdim, dtype, ord)
     return result
 
 
@@ -361,7 +361,7 @@ def softmax(
     """
     if others:
         return _with_others(softmax, torch.softmax, input, others, dim=dim, dtype=dtype)
-    result: Tensor = _run(OPERATIONS["softmax"], input, _required(dim), False, dtype)
+    result: Tensor = run(OPERATIONS["softmax"], input, _required(dim), False, dtype)
     return result
 
 
@@ -375,7 +375,7 @@ def log_softmax(
     """
     if others:
         return _with_others(log_softmax, torch.log_softmax, input, others, dim=dim, dtype=dtype)
-    result: Tensor = _run(OPERATIONS["log_softmax"], input, _required(dim), False, dtype)
+    result: Tensor = run(OPERATIONS["log_softmax"], input, _required(dim), False, dtype)
     return result
 
 
@@ -404,7 +404,7 @@ def _spread(
     if others:
         given = {"dim": dim, "keepdim": keepdim, "correction": correction}
         return _with_others(ours, getattr(torch, name), x, others, **given)
-    return _run(OPERATIONS[name], x, dim, keepdim, None, correction)
+    return run(OPERATIONS[name], x, dim, keepdim, None, correction)
 
 
 def _with_others(
@@ -431,7 +431,7 @@ def _with_others(
     return result
 
 
-def _run(
+def run(
     operation: Operation,
     x: Tensor,
     dim: Any = None,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from truefold.compat import routes
 from truefold.compat.torch_internals import override
-from truefold.kernelgen.aten.catalog import OPERATIONS, Arguments
+from truefold.kernelgen.aten.catalog import OPERATIONS, SCANS, Arguments
 from truefold.kernelgen.errors import NoKernel
 from truefold.reductions.eager import dispatch
 
@@ -24,6 +24,8 @@ from truefold.reductions.eager import dispatch
 # back: torch's sum is nearly as fast as ours, and its logsumexp is slow at any size.
 _WORTHWHILE = {"sum": 1 << 26, "mean": 1 << 26, "vector_norm": 1 << 26, "logsumexp": 0}
 _USUALLY_WORTHWHILE = 1 << 24
+# torch scans a single row with CUB, which reads it once, where we read a split row twice.
+_ONE_PASS_IN_TORCH = ("cumsum", "cumprod")
 
 
 def _along(dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Arguments:
@@ -51,6 +53,7 @@ _OPERATORS: dict[str, tuple[str, Callable[..., Arguments]]] = {
     **{f"{name}.correction": (name, _spread) for name in ("var", "std", "var_mean", "std_mean")},
     **{name: (f"{name}_of_all", _along) for name in ("max", "min")},
     **{f"_{name}": (name, _softmax) for name in ("softmax", "log_softmax")},
+    **{name: (name, _along) for name in SCANS},
     "sum.dim_IntList": ("sum", _along),
     "count_nonzero.dim_IntList": ("count_nonzero", _along),
     "logsumexp": ("logsumexp", Arguments),
@@ -123,6 +126,8 @@ def _take(name: str, read: Callable[..., Arguments], x: Tensor, *args: Any, **kw
     latest = _active[-1:]
     least = latest[0]._min_elements if latest else math.inf
     if x.numel() < (_WORTHWHILE.get(name, _USUALLY_WORTHWHILE) if least is None else least):
+        return NotImplemented
+    if least is None and name in _ONE_PASS_IN_TORCH and x.numel() == max(x.shape, default=1):
         return NotImplemented
     try:
         runner, _ = dispatch.planned(OPERATIONS[name], x, read(*args, **kwargs))

@@ -59,6 +59,10 @@ def unflattened(space: Computation, flat: Coordinate, sizes: Sequence[int], name
         NotFusable: The walk crosses their ends unevenly.
     """
     known, strides = space.known, contiguous_strides(sizes)
+    if any(known(step < 0) for step in flat.steps):
+        raise NotFusable(
+            f"cannot fuse {name}: it merges dims of a computed value, which is flipped"
+        )
     steps = [[0] * len(space.sizes) for _ in sizes]
     for axis in space.moving(flat.steps):
         dim = next(d for d, stride in enumerate(strides) if known(flat.steps[axis] % stride == 0))

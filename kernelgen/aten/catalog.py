@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from truefold.kernelgen.errors import NoKernel
-from truefold.kernelgen.ir import formulas
+from truefold.kernelgen.ir import formulas, scans
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, apply, cast, convert
 from truefold.kernelgen.ir.formulas import Row
@@ -51,6 +51,7 @@ class Operation:
         elementwise: Whether the results have the input's shape.
         promotes: Whether integers are summed as int64.
         pack: From the tuple of results to what the caller gets.
+        scan: For a scan, its results from what it runs along, and one element.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Operation:
     elementwise: bool = False
     promotes: bool = False
     pack: Callable[[Any], Any] = operator.itemgetter(0)
+    scan: Callable[[scans.Along, Node], Results] | None = None
 
     def resolve(self, sizes: Sequence[int], dtype: torch.dtype, given: Arguments) -> Call:
         """Checks the arguments. What is wrong, or merely rare, is torch's to reject or compute."""
@@ -195,7 +197,31 @@ def _directed(largest: bool) -> list[Operation]:
     ]
 
 
+def _scan(name: str, scan: Callable[[scans.Along, Node], Results], **how: Any) -> Operation:
+    function = getattr(torch, name)
+
+    def in_torch(x: torch.Tensor, given: Arguments) -> Any:
+        return function(x, given.dim, **({} if given.dtype is None else {"dtype": given.dtype}))
+
+    def formula(row: Row, x: Node, _: float) -> Results:
+        return scan(scans.Along(row.computation, row.axes), x)
+
+    return Operation(name, in_torch, formula, many_dims=False, elementwise=True, scan=scan, **how)
+
+
 _OPERATIONS = [
+    _scan("cumsum", scans.cumsum, inputs="number", promotes=True),
+    _scan("cumprod", scans.cumprod, inputs="number", promotes=True),
+    _scan("logcumsumexp", scans.logcumsumexp, inputs="float"),
+    *(
+        _scan(
+            name,
+            functools.partial(scans.cumulative_extremum, largest=name == "cummax"),
+            results=(None, torch.int64),
+            pack=getattr(torch.return_types, name),
+        )
+        for name in ("cummax", "cummin")
+    ),
     *_directed(largest=True),
     *_directed(largest=False),
     Operation(
@@ -269,3 +295,4 @@ _OPERATIONS = [
 ]
 
 OPERATIONS = {operation.name: operation for operation in _OPERATIONS}
+SCANS = {name: operation for name, operation in OPERATIONS.items() if operation.scan}

@@ -11,6 +11,7 @@ from truefold.kernelgen.aten import (
     index_rules,
     pointwise_rules,
     reduction_rules,
+    scan_rules,
     selection_rules,
     view_rules,
 )
@@ -25,6 +26,8 @@ Kind = Literal["pointwise", "reduction", "view"]
 _RULES: tuple[tuple[Kind, Rules], ...] = (
     ("reduction", reduction_rules.RULES),
     ("reduction", selection_rules.RULES),
+    ("reduction", scan_rules.RULES),
+    ("pointwise", scan_rules.FLIP),
     ("view", view_rules.RULES),
     ("pointwise", pointwise_rules.RULES),
     ("pointwise", index_rules.RULES),

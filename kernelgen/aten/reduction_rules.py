@@ -10,7 +10,7 @@ from math import inf
 import torch
 
 from truefold.kernelgen.aten import iteration_space, pointwise_rules
-from truefold.kernelgen.aten.catalog import OPERATIONS, resolve_dims, result_sizes
+from truefold.kernelgen.aten.catalog import OPERATIONS, SCANS, resolve_dims, result_sizes
 from truefold.kernelgen.aten.lazy import Context, History, Lazy, Site
 from truefold.kernelgen.aten.rules import AtenCall, Result, Rules
 from truefold.kernelgen.errors import NoKernel
@@ -96,7 +96,7 @@ _DISCONTINUOUS = (
 )
 
 
-@RULES.of(*(name for name in OPERATIONS if not name.endswith("_of_all")), *_RENAMED)
+@RULES.of(*(name for name in OPERATIONS.keys() - SCANS if not name.endswith("_of_all")), *_RENAMED)
 def _reduction(call: AtenCall) -> list[Lazy]:
     x, args, name = call.first, call.args, _RENAMED.get(call.name, call.name)
     if "other" in args:

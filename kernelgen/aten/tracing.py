@@ -81,14 +81,14 @@ class Trace:
         self._values[id(stand_in)] = _Value(stand_in, lazy)
         return stand_in
 
-    def derive(self, lazy: Lazy, operand: torch.Tensor) -> torch.Tensor:
+    def derive(self, lazy: Lazy, operand: torch.Tensor, opaque: bool = True) -> torch.Tensor:
         """A stand-in for `lazy`, which autograd takes for a function of `operand`.
 
-        Its gradient is left to torch. Call it from the traced function.
+        If `opaque`, its gradient is left to torch. Call it from the traced function.
         """
         spread = operand.sum().to(lazy.dtype).expand(lazy.sizes)
         carrier = spread.clone(memory_format=torch.contiguous_format)
-        self._values[id(carrier)].lazy = marked(lazy, Op.OPAQUE)
+        self._values[id(carrier)].lazy = marked(lazy, Op.OPAQUE) if opaque else lazy
         return carrier
 
     def views_an_input(self, tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from truefold.kernelgen.errors import NoGradient
-from truefold.kernelgen.ir import monoids, ops
+from truefold.kernelgen.ir import monoids, ops, scan_gradients, scans
 from truefold.kernelgen.ir.computation import Axes, Computation
 from truefold.kernelgen.ir.expression import Node, const
 from truefold.kernelgen.ir.opcodes import Op
@@ -61,6 +61,13 @@ def leaf_gradients(
             for domain in dict.fromkeys(domain for field in fields for domain in field):
                 grads = [field.get(domain) for field in fields]
                 add(each.args[0], domain | each.detail.axes, _through_fold(each, grads))
+        elif each.op is Op.SCAN:
+            fields = [terms[field] for field in scans.reached(each)]
+            for domain in dict.fromkeys(domain for field in fields for domain in field):
+                grads = [field.get(domain) for field in fields]
+                through = scan_gradients.through_scan(space, each, grads)
+                for arg, term in zip(each.args[:-1], through, strict=True):
+                    add(arg, domain, term)
         elif each.op is Op.LOAD:
             if terms[each]:
                 leaves[each] = terms[each]
@@ -88,7 +95,7 @@ def _live(space: Computation, nodes: Iterable[Node], needed: Sequence[bool]) -> 
             flows = needed[space.accesses[each.detail.access].buffer or 0]
         else:
             flows = each.op is not Op.DETACH and any(arg in live for arg in each.args)
-        if flows and (each.is_float or each.op is Op.FOLD):
+        if flows and (each.is_float or each.op in (Op.FOLD, Op.SCAN)):
             live.add(each)
     return live
 

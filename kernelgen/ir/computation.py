@@ -243,7 +243,8 @@ class Computation:
 
     def span(self, strides: Sequence[int], offset: int) -> int:
         """How far from zero a walk can get."""
-        reach = sum((n - 1) * stride for n, stride in zip(self.sizes, strides, strict=True))
+        pairs = zip(self.sizes, strides, strict=True)
+        reach = sum((n - 1) * magnitude(stride, self.known) for n, stride in pairs)
         return reach + (0 if self.known(offset < 0) else offset)
 
     def counter(self, largest: int) -> torch.dtype:
@@ -329,6 +330,11 @@ def structural_key(value: Any) -> Hashable:
         return value.hex()
     key: Hashable = getattr(value, "node", value)  # A symbolic number's node is interned.
     return key
+
+
+def magnitude(stride: int, known: Known) -> int:
+    """`abs`, with no guard. Only a flip makes a stride negative."""
+    return -stride if known(stride < 0) else stride
 
 
 def is_one(size: int) -> bool:

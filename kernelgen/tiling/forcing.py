@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from truefold.kernelgen.tiling.heuristics import (
     UNROLLED,
@@ -17,6 +18,7 @@ from truefold.kernelgen.tiling.heuristics import (
 from truefold.kernelgen.tiling.kernel_spec import ScheduleName, Tile
 from truefold.kernelgen.tiling.layout import Layout
 
+T = TypeVar("T")
 Heuristic = Callable[[Layout, Workload, int], Choice]
 
 _in_force: list[Heuristic] = [by_size]
@@ -29,16 +31,21 @@ def choose(layout: Layout, work: Workload, processors: int) -> Choice:
     return _in_force[-1](layout, work, processors)
 
 
-@contextlib.contextmanager
-def using(heuristic: Heuristic) -> Iterator[None]:
+def using(heuristic: Heuristic) -> contextlib.AbstractContextManager[None]:
     """Puts `heuristic` in place of ours, in the whole process."""
-    _in_force.append(heuristic)
+    return replacing(_in_force, heuristic)
+
+
+@contextlib.contextmanager
+def replacing(in_force: list[T], heuristic: T) -> Iterator[None]:
+    """Puts `heuristic` last in a family's list of them, for a while."""
+    in_force.append(heuristic)
     try:
         for listener in listeners:
             listener()
         yield
     finally:
-        _in_force.pop()
+        in_force.pop()
         for listener in listeners:
             listener()
 

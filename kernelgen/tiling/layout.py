@@ -6,7 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from truefold.kernelgen.ir.computation import INT32_LIMIT, ITEM_BYTES, Computation, Known, is_one
+from truefold.kernelgen.ir.computation import (
+    INT32_LIMIT,
+    ITEM_BYTES,
+    Computation,
+    Known,
+    is_one,
+    magnitude,
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +114,7 @@ def lay_out(computation: Computation, ordered_by: int | None = None) -> Layout:
 
 def _is_inner(stride: int, other: int, known: Known) -> bool:
     """Whether an axis of `stride` lies inside one of `other`. One that stands still is outer."""
+    stride, other = magnitude(stride, known), magnitude(other, known)
     if known(stride == 0) or known(stride == other):
         return False
     return known(other == 0) or known(stride <= other)

@@ -90,7 +90,7 @@ def _run_slowly(operation: Operation, x: Tensor, given: Arguments, key: Hashable
 
         return vmap.run(run, operation, x, given)
     try:
-        if eligibility.is_sharded(x) and x.dim() and x.numel():
+        if eligibility.is_sharded(x) and x.dim() and x.numel() and not operation.scan:
             from truefold.reductions.transforms import dtensor
 
             call = operation.resolve(x.shape, x.dtype, _under_autocast(operation, x, given))

@@ -6,6 +6,7 @@ operations, so that they have gradients in turn.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,17 +15,20 @@ from torch import Tensor
 
 from truefold.compat.torch_internals.dispatch import softmax_backward
 from truefold.kernelgen.aten.catalog import Arguments, Call, Operation, row_length
+from truefold.kernelgen.errors import NoKernel
+from truefold.reductions.scans import gradients as scan_gradients
 
 _BOUNDS = ("amax", "amin", "aminmax", "max_of_all", "min_of_all")
-_NEEDS_NO_INPUT = ("sum", "mean", "max", "min", "softmax", "log_softmax")
-_NEEDS_NO_RESULT = ("sum", "mean", "prod", "var", "var_mean")
+_INDEXED = ("max", "min", "cummax", "cummin")
+_NEEDS_NO_INPUT = ("sum", "mean", "softmax", "log_softmax", "cumsum", *_INDEXED)
+_NEEDS_NO_RESULT = ("sum", "mean", "prod", "var", "var_mean", "cumsum", "cumprod")
 
 
 def save(ctx: Any, operation: Operation, call: Call, x: Tensor, results: Sequence[Tensor]) -> None:
     """Keeps in `ctx` what `backward` needs."""
     name = operation.name
     ctx.operation, ctx.call, ctx.sizes, ctx.input_dtype = operation, call, x.shape, x.dtype
-    kept = results[1:] if name in ("max", "min") else results[:1] if "std" in name else results
+    kept = results[1:] if name in _INDEXED else results[:1] if "std" in name else results
     ctx.save_for_backward(
         None if name in _NEEDS_NO_INPUT else x, *(() if name in _NEEDS_NO_RESULT else kept)
     )
@@ -34,6 +38,13 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> Tensor | None:
     """The input's gradient, from those of the results."""
     operation, call, sizes = ctx.operation, ctx.call, ctx.sizes
     x, *results = ctx.saved_tensors
+    if operation.scan:
+        saved = results if x is None else [x, *results]
+        return (
+            None
+            if grads[0] is None
+            else of_scan(operation, call.dims, ctx.input_dtype, grads[0], *saved)
+        )
     if not operation.elementwise:
         shape = [1 if dim in call.dims else size for dim, size in enumerate(sizes)]
         results = [result.reshape(shape) for result in results]
@@ -45,6 +56,24 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> Tensor | None:
         if grad is not None and grad.is_floating_point()
     ]
     return sum(terms[1:], terms[0]).to(ctx.input_dtype) if terms else None
+
+
+def of_scan(
+    operation: Operation, dims: tuple[int, ...], dtype: torch.dtype, grad: Tensor, *saved: Tensor
+) -> Tensor:
+    """The gradient of a scan's input, of `dtype`. A kernel's has no gradient in turn."""
+    if not torch.is_grad_enabled():
+        with contextlib.suppress(NoKernel):
+            return scan_gradients.by_kernel(operation.name, dims, dtype, grad, *saved)
+    dim = dims[0] if dims else 0
+    if operation.name == "cumsum":
+        return grad.flip(dim).cumsum(dim).flip(dim).to(dtype)
+    if operation.name in _INDEXED:
+        return torch.zeros_like(grad).scatter_add(dim, saved[0], grad)
+    given, x = Arguments(dim), saved[0].to(grad.dtype)
+    (found,) = through_torch(lambda x: operation.in_torch(x, given), [x], [True], [grad])
+    assert found is not None
+    return found.to(dtype)
 
 
 def through_torch(

@@ -34,9 +34,25 @@ from truefold.reductions.eager import dry_run, eligibility, gradients, plan_cach
 from truefold.reductions.eager.plan_cache import Runner
 
 Identity = Sequence[Number] | Callable[[torch.dtype], Sequence[Number]]
+# An input's type, or a tuple of them where a scan is given a tuple of tensors.
+Types = torch.dtype | tuple[torch.dtype, ...]
 
 # A compiled graph names a reduction by its handle, which no other process will ever give out.
 by_handle: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+
+
+def lookup(handle: str) -> Definition:
+    if handle not in by_handle:
+        raise RuntimeError(
+            "this graph calls a reduction from `define` that is gone, or is another process's"
+        )
+    return by_handle[handle]
+
+
+def common_type(types: Types) -> torch.dtype:
+    """What counts as the input's type."""
+    found: torch.dtype = functools.reduce(torch.promote_types, _as_tuple(types))
+    return found
 
 
 class Definition:
@@ -52,9 +68,7 @@ class Definition:
     ) -> None:
         self.name, self._identity = name, identity
         self._lift, self._combine, self._finalize = lift, combine, finalize
-        self._records: dict[
-            torch.dtype, tuple[Reduction, list[torch.dtype], list[torch.dtype]]
-        ] = {}
+        self._records: dict[Types, tuple[Reduction, list[torch.dtype], list[torch.dtype]]] = {}
         self.handle = uuid.uuid4().hex
         by_handle[self.handle] = self
 
@@ -87,9 +101,12 @@ class Definition:
         values = zip(self._identity_values(dtype), like, strict=True)
         return tuple(torch.full_like(field, _within(value, field.dtype)) for value, field in values)
 
-    def lift(self, x: Tensor, index: Tensor) -> Tensors:
-        wide = x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
-        values, fields = self._identity_values(x.dtype), _as_tuple(self._lift(wide, index))
+    def lift(self, x: Tensor | Tensors, index: Tensor) -> Tensors:
+        inputs, narrow = _as_tuple(x), (torch.float16, torch.bfloat16)
+        wide = tuple(each.float() if each.dtype in narrow else each for each in inputs)
+        computed = common_type(tuple(each.dtype for each in wide))
+        values = self._identity_values(common_type(tuple(each.dtype for each in inputs)))
+        fields = _as_tuple(self._lift(wide if isinstance(x, tuple) else wide[0], index))
         if len(fields) != len(values):
             raise ValueError(
                 f"{self.name}: lift gave {len(fields)} fields, but the identity has {len(values)}"
@@ -97,12 +114,12 @@ class Definition:
 
         def whole(field: Tensor | Number, empty: Number) -> Tensor:
             if isinstance(field, Tensor):
-                return field.expand(x.shape)
+                return field.expand(inputs[0].shape)
             if isinstance(empty, float) and math.isfinite(empty):
-                kind = wide.dtype if wide.is_floating_point() else torch.float32
+                kind = computed if computed.is_floating_point else torch.float32
             else:
-                kind = {bool: torch.bool, int: torch.int64}.get(type(field), wide.dtype)
-            return torch.full_like(x, _within(field, kind), dtype=kind)
+                kind = {bool: torch.bool, int: torch.int64}.get(type(field), computed)
+            return torch.full_like(inputs[0], _within(field, kind), dtype=kind)
 
         return tuple(map(whole, fields, values))
 
@@ -148,10 +165,15 @@ class Definition:
 
     # The same functions, as expressions.
 
-    def record(self, dtype: torch.dtype) -> tuple[Reduction, list[torch.dtype], list[torch.dtype]]:
-        """The reduction for inputs of `dtype`, with its state's types and its results'."""
-        if dtype not in self._records:
-            lift, kinds = self._traced("lift", self.lift, [dtype, torch.int64])
+    def record(self, types: Types) -> tuple[Reduction, list[torch.dtype], list[torch.dtype]]:
+        """The reduction for inputs of these `types`, with its state's types and its results'."""
+        if types not in self._records:
+            dtype, packed = common_type(types), isinstance(types, tuple)
+            lift, kinds = self._traced(
+                "lift",
+                lambda *s: self.lift(s[:-1] if packed else s[0], s[-1]),
+                [*_as_tuple(types), torch.int64],
+            )
             count = len(kinds)
             combine, _ = self._traced(
                 "combine", lambda *s: self.combine(s[:count], s[count:]), kinds * 2
@@ -166,8 +188,8 @@ class Definition:
                 combine=lambda a, b: _carried(combine(*a, *b)),
                 finalize=finalize,
             )
-            self._records[dtype] = reduction, kinds, results
-        return self._records[dtype]
+            self._records[types] = reduction, kinds, results
+        return self._records[types]
 
     def _traced(
         self, role: str, function: Callable[..., Tensors], kinds: Sequence[torch.dtype]

@@ -76,7 +76,20 @@ def _reduce_setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> 
 
 
 def _reduce_backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return gradients.backward(ctx, grads), *[None] * 5
+    if not ctx.operation.scan or grads[0] is None or torch.is_grad_enabled():
+        return gradients.backward(ctx, grads), *[None] * 5
+    saved = [each for each in ctx.saved_tensors if each is not None]
+    how = (ctx.operation.name, ctx.call.dims, ctx.input_dtype)
+    return torch.ops.truefold.scan_backward(grads[0], saved, *how), *[None] * 5
+
+
+def _scan_gradient(grad: Tensor, saved: Any, name: str, dims: Any, dtype: torch.dtype) -> Tensor:
+    with internals.autograd_restored():
+        return gradients.of_scan(OPERATIONS[name], tuple(dims), dtype, grad, *saved).contiguous()
+
+
+def _scan_gradient_fake(grad: Tensor, *args: Any) -> Tensor:
+    return grad.new_empty(grad.shape, dtype=args[-1])
 
 
 # truefold::cross_entropy, and its backward
@@ -131,21 +144,16 @@ def _loss_gradient(
 # truefold::defined
 
 
-def _lookup(handle: str) -> user_reduction.Definition:
-    if handle not in user_reduction.by_handle:
-        raise RuntimeError(
-            "this graph calls a reduction from `define` that is gone, or is another process's"
-        )
-    return user_reduction.by_handle[handle]
-
-
 def _defined(x: Tensor, handle: str, dims: Sequence[int], keepdim: bool) -> list[Tensor]:
-    return list(_lookup(handle).run(x, tuple(dims), keepdim))
+    return list(user_reduction.lookup(handle).run(x, tuple(dims), keepdim))
 
 
 def _defined_fake(x: Tensor, handle: str, dims: Sequence[int], keepdim: bool) -> list[Tensor]:
     sizes = result_sizes(x.shape, dims, keepdim)
-    return [x.new_empty(sizes, dtype=dtype) for dtype in _lookup(handle).record(x.dtype)[2]]
+    return [
+        x.new_empty(sizes, dtype=dtype)
+        for dtype in user_reduction.lookup(handle).record(x.dtype)[2]
+    ]
 
 
 def _defined_setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -163,7 +171,7 @@ def _defined_gradient(
     x: Tensor, grads: Any, handle: str, dims: Sequence[int], keepdim: bool
 ) -> Tensor:
     # An operator of its own, since tracing the halving loop would fix the row's length.
-    again = functools.partial(_lookup(handle).in_torch, dims=dims, keepdim=keepdim)
+    again = functools.partial(user_reduction.lookup(handle).in_torch, dims=dims, keepdim=keepdim)
     with internals.autograd_restored():
         (found,) = gradients.through_torch(again, [x], [True], grads)
     return x.new_zeros(x.shape) if found is None else found.contiguous()
@@ -193,6 +201,11 @@ if AVAILABLE:
         "cross_entropy_backward",
         f"({_LOSS}, Tensor grad, Tensor[] saved, {_SETTINGS}) -> Tensor",
         *(_loss_gradient, _like_input),
+    )
+    register(
+        "scan_backward",
+        "(Tensor grad, Tensor[] saved, str name, int[] dims, ScalarType dtype) -> Tensor",
+        *(_scan_gradient, _scan_gradient_fake),
     )
     register(
         "defined",

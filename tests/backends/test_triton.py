@@ -176,7 +176,7 @@ SMALL_SIZES = {
     "a slice longer than the tensor": lambda x: (x[:2] * 2).exp() + 1,
     "a slice from the end": lambda x: (x[-2:] * 2).exp() + 1,
     "a squeeze": lambda x: ((x + 1).squeeze(0) * 2).relu(),
-    "an operator with no rule": lambda x: (x[:2].cumsum(1) * 2).relu(),
+    "an operator with no rule": lambda x: (x[:2].tril() * 2).relu(),
 }
 
 
@@ -198,13 +198,17 @@ def test_what_is_left_to_aten_says_why(kernel_device):
     def function(x):
         kept = x[(x @ x.t()).diag() > 0]
         branch = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-        return (kept * 2).sum(0) + branch.cumsum(0).double().exp(), x.long() + 1, x * x.max().item()
+        return (
+            (kept * 2).sum(0) + branch.tril().sum(0).double().exp(),
+            x.long() + 1,
+            x * x.max().item(),
+        )
 
     module = fused(function, torch.ones(3, 4), dims=[{0: BATCH}])
     check(module, function, torch.randn(5, 4))
     reasons = {row["op"]: row["why"] for row in report(module)["left to ATen"]}
     assert "a matrix product" in reasons["aten.matmul.default"]
-    assert "no rule" in reasons["aten.cumsum.default"]
+    assert "no rule" in reasons["aten.tril.default"]
     assert "depends on data" in reasons["aten.mul.Tensor"]
     assert "python.cond" in reasons
 

@@ -1,6 +1,6 @@
 """The kernels that test_old_triton.py launches, for tools/old_triton.py to compile."""
 
-from tests.reductions import heads, selections, specimens
+from tests.reductions import heads, scans, selections, specimens
 from truefold.reductions.inspection import kernels_of
 
 
@@ -13,3 +13,5 @@ def sources():
         yield from kernels_of(function, *args, **options)
     for function, args, options in selections.specimens("meta").values():
         yield from kernels_of(function, *args, **options)
+    for scan in scans.every_specimen():
+        yield from scan.kernels()

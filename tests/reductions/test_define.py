@@ -106,7 +106,7 @@ def test_only_a_defined_reduction_has_laws_to_check():
 @pytest.mark.parametrize(
     ("reduction", "message"),
     [
-        (scalar(lambda a, b: (a + b).cumsum(0)), "mine's combine: cannot fuse cumsum"),
+        (scalar(lambda a, b: (a + b).cumsum(0)), "mine's combine: only pointwise"),
         (scalar(lambda a, b: a + b - a.mean()), "mine's combine: only pointwise"),
         (scalar(lambda a, b: a > b), r"combine gave a state of \[torch.bool\]"),
         (scalar(torch.add, lift=lambda x, index: (x, x)), "lift gave 2 fields, but the identity"),

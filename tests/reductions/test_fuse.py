@@ -162,7 +162,7 @@ WEIGHT = torch.ones(4)
     ("function", "message"),
     [
         (lambda x: x @ x.t(), "cannot fuse mm"),
-        (lambda x: x.cumsum(1).sum(1), "cannot fuse cumsum"),
+        (lambda x: x.tril().sum(1), "cannot fuse tril"),
         (lambda x: x.sum(0, True) + x.sum(1, True), "cannot fuse sum over dims"),
         (lambda x: x.add_(1), "cannot fuse add_: it writes to an input"),
         (lambda x: x if x.sum() > 0 else -x, "cannot fuse _local_scalar_dense"),

@@ -1,0 +1,75 @@
+"""The family of the scan kernel: every computation that has a scan in it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+from truefold.kernelgen.emit import scan_kernel
+from truefold.kernelgen.emit.expanding import flags_in_force
+from truefold.kernelgen.emit.scan_kernel import scans_under
+from truefold.kernelgen.families import scan_passes
+from truefold.kernelgen.families.chaining import chained
+from truefold.kernelgen.families.launches import Plan, launch_of
+from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
+from truefold.kernelgen.ir.expression import Node, walk
+from truefold.kernelgen.ir.opcodes import Op
+from truefold.kernelgen.tiling import scan_tiles
+from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.layout import lay_out
+from truefold.kernelgen.tiling.operands import spec_of
+from truefold.kernelgen.tiling.scan_tiles import ScanWork
+
+
+def plan(
+    computation: Computation, processors: int, make_plan: Callable[[Computation, int], Plan]
+) -> Plan | None:
+    """`make_plan` plans the passes that have no scan."""
+    if not _has_scans(computation):
+        return None
+    parts = scan_passes.split(computation)
+    plans = [(_one_pass if _has_scans(each) else make_plan)(each, processors) for each in parts]
+    # The last pass clears for itself what has to be.
+    return chained(dataclasses.replace(computation, zeroed=[]), plans)
+
+
+def _has_scans(computation: Computation) -> bool:
+    return bool(scans_under(roots_of(computation.stores)))
+
+
+def _bytes(values: Iterable[Node]) -> int:
+    return sum(ITEM_BYTES[each.dtype] for each in values)
+
+
+def _one_pass(computation: Computation, processors: int) -> Plan:
+    flags, stores = flags_in_force(), computation.stores
+    scan, fields = scans_under(roots_of(stores))[0], scan_kernel.total_fields(stores)
+    layout = lay_out(computation, ordered_by=scan.args[-1].detail)
+    loads = [each for each in walk(roots_of(stores)) if each.op is Op.LOAD]
+    work = ScanWork(
+        held_bytes=_bytes(fields) + max(_bytes(loads), _bytes(each.value for each in stores)),
+        lane_by_lane="tl_scan" not in flags,
+        crosswise=any(
+            layout.across_rows(each.access) != layout.across_rows(layout.leader) for each in stores
+        ),
+    )
+    tile, splits = scan_tiles.choose(layout, work, processors)
+    named, offsets = {}, [0]
+    if tile.split:
+        steps = ceil_div(layout.length, tile.lanes * tile.unroll)
+        named["steps"] = ceil_div(steps, splits)
+        named["splits"] = splits = ceil_div(steps, named["steps"])
+        for field in fields:
+            section = layout.rows * splits * ITEM_BYTES[field.dtype]
+            offsets.append(offsets[-1] + ceil_div(section, 16) * 16)
+    kernels, launches = scan_kernel.generate(spec_of(computation, layout, tile, flags)), []
+    for kernel in kernels:
+        # No split follows the last, so its total is not needed.
+        grid = (
+            ceil_div(layout.rows, tile.rows),
+            splits if kernel is kernels[-1] else splits - 1,
+            1,
+        )
+        launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
+    schedule = scan_kernel.schedule_of(tile)
+    return Plan(schedule, tuple(computation.outputs), offsets[-1], tuple(launches))

@@ -1,0 +1,160 @@
+"""The rule that picks a scan's tile from the sizes. `bench/scans.py --tune` times its neighbours.
+
+A row that one program walks alone is read once, as a copy would read it. A split row is read
+twice. So where rows are few, a program first gets more warps, and only then are rows split.
+
+In a scan's tile, a lane holds `unroll` consecutive elements of its row.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from truefold.kernelgen.tiling import forcing
+from truefold.kernelgen.tiling.heuristics import (
+    Choice,
+    ceil_div,
+    power_of_two,
+    row_block,
+    vector_width,
+)
+from truefold.kernelgen.tiling.kernel_spec import Tile
+from truefold.kernelgen.tiling.layout import Layout
+
+_WARP = 32
+_VECTOR_BYTES = 16
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
+# A row of so few steps is walked in about the time that a second launch takes.
+_ONE_LAUNCH = 8
+
+
+@dataclass(frozen=True)
+class ScanWork:
+    """What the rule needs to know of the expression.
+
+    Attributes:
+        held_bytes: What a thread holds for one element: the scans' states, and its operands.
+        lane_by_lane: There is no `tl.associative_scan`, so lanes should be few.
+        crosswise: An output has its neighbours along another kind of axis than the leader.
+    """
+
+    held_bytes: int
+    lane_by_lane: bool
+    crosswise: bool
+
+    @property
+    def per_thread(self) -> int:
+        """How many elements a thread has the registers for."""
+        return 16 if self.held_bytes <= 16 else 8 if self.held_bytes <= 32 else 4
+
+    @property
+    def is_light(self) -> bool:
+        """A plain sum of 32 bits, say."""
+        return self.held_bytes <= 8
+
+
+Heuristic = Callable[[Layout, ScanWork, int], Choice]
+
+
+def by_size(layout: Layout, work: ScanWork, processors: int) -> Choice:
+    across_rows = layout.across_rows(layout.leader)
+    if work.lane_by_lane:
+        return _lane_by_lane(layout, work, processors, across_rows)
+    if work.crosswise:
+        tile = Tile(row_block(layout, 32), 4 * work.per_thread, 1, 4, 1, across_rows, looped=True)
+        return _split(tile, layout, processors)
+    return (_columns if across_rows else _rows)(layout, work, processors)
+
+
+def _rows(layout: Layout, work: ScanWork, processors: int) -> Choice:
+    """A program of one warp scans by shuffles alone, with no barrier."""
+    widest = min(work.per_thread, _VECTOR_BYTES // layout.item_bytes)
+    vector = vector_width(layout, False, (widest, widest // 2))
+    in_a_warp = _WARP * work.per_thread
+    if layout.length <= 2 * in_a_warp:
+        lanes = power_of_two(layout.length, 8 if layout.kept else 256)
+        rows = max(1, 2 * in_a_warp // lanes) if layout.kept else 1
+        return Tile(rows, lanes, 1, 1, vector), 1
+    if layout.rows >= 16 * processors:
+        warps = 1
+    elif layout.rows >= 4 * processors or layout.length <= 8 * in_a_warp:
+        warps = 4
+    else:
+        warps = 16
+    tile = Tile(1, warps * in_a_warp, 1, warps, vector, looped=True)
+    if warps < 16 or _is_enough(tile, layout, processors):
+        return tile, 1
+    return _split(dataclasses.replace(tile, lanes=4 * in_a_warp, warps=4), layout, processors)
+
+
+def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
+    widest = min(8 if work.is_light else 4, _VECTOR_BYTES // layout.item_bytes)
+    vector = vector_width(layout, True, (widest, widest // 2))
+    unroll = max(2, min(8, (32 if work.is_light else work.per_thread) // vector))
+    if layout.length > 32 and layout.known(layout.kept[0].size * layout.item_bytes < _SECTOR_BYTES):
+        # Neighbouring lanes share a sector, so they must be stored together.
+        rows = row_block(layout, 4)
+        tile = Tile(rows, 2 * _WARP * work.per_thread // rows, 1, 2, 1, True, looped=True)
+        return _split(tile, layout, processors)
+    if layout.length <= 32 or layout.rows >= 256 * processors * vector:
+        # There are columns enough for each thread to walk its own.
+        return Tile(128 * max(vector, 2), 1, unroll, 4, vector, across_rows=True, looped=True), 1
+
+    def tile(width_bytes: int, warps: int) -> Tile:
+        rows = row_block(layout, max(vector, width_bytes // layout.item_bytes))
+        lanes = _WARP * warps * vector // rows
+        return Tile(rows, max(lanes, 1), unroll, warps, vector, across_rows=True, looped=True)
+
+    wide = tile(_LINE_BYTES, 4)
+    if layout.rows >= 4 * processors * wide.rows or layout.length <= 512:
+        return wide, 1
+    warps = 16 if work.is_light else 8
+    for each in (tile(_LINE_BYTES, warps), tile(_LINE_BYTES // 2, warps)):
+        if _is_enough(each, layout, processors):
+            return each, 1
+    return _split(wide, layout, processors)
+
+
+def _lane_by_lane(layout: Layout, work: ScanWork, processors: int, across_rows: bool) -> Choice:
+    """Each lane costs a sum over the lanes, which many elements in each thread make up for."""
+    if across_rows and layout.rows >= _WARP:
+        tile = Tile(2 * _WARP, 1, 8, 1, across_rows=True, looped=True)
+    elif layout.kept and layout.length <= 64:
+        tile = Tile(_WARP, 1, 8, 1, looped=True)
+    else:
+        tile = Tile(1, _WARP, work.per_thread, 1, looped=True)
+    return _split(tile, layout, processors)
+
+
+def _is_enough(tile: Tile, layout: Layout, processors: int) -> bool:
+    """Whether splitting the rows would gain less than reading them again costs."""
+    short = layout.length <= _ONE_LAUNCH * tile.lanes * tile.unroll
+    return short or 4 * layout.rows >= 3 * processors * tile.rows
+
+
+def _split(tile: Tile, layout: Layout, processors: int) -> Choice:
+    """Splits rows, if there are too few to give each multiprocessor some warps."""
+    programs, span = 32 // tile.warps * processors, tile.lanes * tile.unroll
+    blocks = ceil_div(layout.rows, tile.rows)
+    if 4 * blocks > programs or layout.length <= _ONE_LAUNCH * span:
+        return tile, 1
+    # Each program folds the totals before its own, which should take it only a few steps.
+    splits = min(programs // blocks, max(4 * span, 256))
+    return dataclasses.replace(tile, split=True), splits
+
+
+_in_force: list[Heuristic] = [by_size]
+
+
+def choose(layout: Layout, work: ScanWork, processors: int) -> Choice:
+    """The choice of the heuristic in force."""
+    return _in_force[-1](layout, work, processors)
+
+
+def using(heuristic: Heuristic) -> contextlib.AbstractContextManager[None]:
+    """Puts `heuristic` in place of ours, in the whole process. For tests and tuning."""
+    return forcing.replacing(_in_force, heuristic)

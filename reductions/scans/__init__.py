@@ -1,0 +1,1 @@
+"""Scans: torch's five, and a user's own."""
