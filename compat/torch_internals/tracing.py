@@ -39,6 +39,13 @@ def named_arguments(
     }
 
 
+def call_by_name(operator: Any, named: Mapping[str, Any]) -> Any:
+    """The inverse of `named_arguments`. An older torch takes no keyword called `self`."""
+    arguments = operator._schema.arguments
+    keywords = {each.name: named[each.name] for each in arguments if each.kwarg_only}
+    return operator(*(named[each.name] for each in arguments if not each.kwarg_only), **keywords)
+
+
 class StandIn(torch.Tensor):
     """Has no memory, but claims a device, so that autocast treats it as a tensor there."""
 

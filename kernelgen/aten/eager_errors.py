@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truefold.compat.torch_internals import dispatch
+from truefold.compat.torch_internals import dispatch, tracing
 from truefold.kernelgen.aten.lazy import Lazy
 
 # An older torch lacks on the CPU many 16-bit kernels that it has on a GPU.
@@ -55,7 +55,7 @@ def _tried(operator: Any, described: tuple[tuple[str, type, Any], ...]) -> str |
             for name, _, value in described
         }
         try:
-            operator(**args)
+            tracing.call_by_name(operator, args)
         except (RuntimeError, TypeError, OverflowError) as error:
             return None if _CPU_ONLY.search(str(error)) else str(error).splitlines()[0]
     return None
