@@ -85,6 +85,7 @@ _BRIEF = [
 ]
 
 _COMPILE_TESTS = _EVERY_LEG + [
+    "kernelgen/test_compile",
     "optim/test_compile",
     "reductions/test_compile",
 ]
@@ -133,6 +134,7 @@ LEGS = {
         "overlay": [],
         "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + [
             "frameguard",
+            "kernelgen/test_autograd",
             "optim/test_interface",
             "optim/test_step",
             "reductions/test_fuse",

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.reductions.checks import on_kernel
-from truefold import compat, reductions
+from truefold import reductions
+from truefold.kernelgen.emit import column_sums
 
 
 def rms_backward(x, grad, weight):
@@ -46,8 +47,6 @@ def test_at_a_models_sizes(form, sizes):
 
 
 def test_a_fused_norms_own_backward_takes_it(kernel_device, monkeypatch):
-    from truefold.kernelgen.emit import column_sums
-
     def norm(x, w, b):
         return F.layer_norm(x, x.shape[-1:], w, b)
 
@@ -64,12 +63,3 @@ def test_a_row_too_long_to_hold_takes_two_passes(kernel_device):
     args, fused = arguments((2, 8200), kernel_device), reductions.fuse(rms_backward)
     assert "the sums of their columns" not in reductions.explain(fused, *args).source
     torch.testing.assert_close(on_kernel(fused, *args), rms_backward(*args))
-
-
-@pytest.mark.skipif(not compat.features().triton, reason="needs a Triton")
-@pytest.mark.parametrize("width", [768, 4096])
-def test_it_compiles(width):
-    args = [each.to("meta") for each in arguments((2, width), "cpu", torch.bfloat16)]
-    args[:2] = (each.new_empty(8192, width) for each in args[:2])
-    kernels = reductions.precompile(reductions.fuse(rms_backward), *args, arch="sm_90")
-    assert len(kernels) == 2 and all(kernel.cubin for kernel in kernels)

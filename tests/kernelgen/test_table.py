@@ -7,35 +7,20 @@ import math
 import pytest
 import torch
 
+from tests.kernelgen.operations import OPERATIONS, TENSORS, expression, types_of
 from truefold import compat
 from truefold.kernelgen.aten import lowering
 from truefold.kernelgen.errors import NoGradient
 from truefold.kernelgen.ir import ops, torch_eval
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
-from truefold.kernelgen.ir.expression import apply, node, placeholder, where
+from truefold.kernelgen.ir.expression import apply, node, placeholder
 from truefold.kernelgen.ir.op_info import APPROXIMATE, Either, OpInfo, Typing
-from truefold.kernelgen.ir.opcodes import STRUCTURAL, Op
+from truefold.kernelgen.ir.opcodes import Op
 from truefold.reductions.eager import plan_cache
 
 FLOATS = [-math.inf, -100, -3, -2.5, -1, -0.0, 0.0, 0.3, 0.5, 1, 2, 3, 100, math.inf, math.nan]
 INTEGERS = [-7, -2, -1, 1, 2, 3, 30]
 
-BINARY = """ADD SUB MUL ROUNDED_MUL DIV FAST_DIV QUOTIENT REST TRUNC_DIV FLOOR_DIV FLOOR_DIVIDE FMOD
-    REMAINDER LT LE GT GE EQ NE AND OR XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR SHIFT_LEFT SHIFT_RIGHT
-    MAXIMUM MINIMUM FMAX FMIN CLAMP_MIN CLAMP_MAX POW NORM_POW LOGADDEXP XLOGY ATAN2 ADD_SCALED
-    OVERWRITE"""
-TERNARY = "ADDCMUL ADDCDIV LERP WHERE CLAMP"
-TENSORS = {Op[name]: n for n, names in ((2, BINARY), (3, TERNARY)) for name in names.split()}
-NUMBERS = {
-    Op.ADD_SCALED: [3],
-    Op.ADDCMUL: [3],
-    Op.ADDCDIV: [3],
-    Op.NAN_TO_NUM: [7, 9, -9],
-    Op.LEAKY_RELU: [0.25],
-    Op.ELU: [1.5, 2, 0.5],
-    Op.HARDTANH: [-1, 2],
-    Op.SOFTPLUS: [2, 5],
-}
 # The operands for which an operation is defined, where that is not all of them.
 DOMAINS = {
     Op.SHIFT_LEFT: lambda a, b: b >= 0,
@@ -50,7 +35,6 @@ DOMAINS = {
     Op.FLOOR_DIV: lambda a, b: a.isfinite() & b.isfinite(),
     Op.FLOOR_DIVIDE: lambda a, b: a.isfinite() & b.isfinite(),
 }
-OPERATIONS = [op for op in Op if op not in STRUCTURAL]
 
 
 def test_every_operation_has_a_whole_row():
@@ -66,39 +50,12 @@ def test_every_operation_has_a_whole_row():
         assert all(lowering.kind_of(name) == "pointwise" for name in row.aten), op
 
 
-def types_of(op):
-    typing = ops.TABLE[op].typing
-    if typing.operands == "bool":
-        return [torch.bool]
-    floats = [] if typing.takes == "integers" else [torch.float64, torch.float32]
-    # These are made only of floats.
-    plain = typing.takes == "floats" or op in (Op.BITCAST, Op.NARROW, Op.NAN_TO_NUM)
-    return floats + ([] if plain else [torch.int64])
-
-
 def operands(op, dtype):
     """Every combination of the special values."""
     values = FLOATS if dtype.is_floating_point else [0, 1] if dtype is torch.bool else INTEGERS
     values = values[::2] if TENSORS.get(op) == 3 else values
     columns = torch.tensor([*itertools.product(values, repeat=TENSORS.get(op, 1))], dtype=dtype).t()
     return list(columns[:, DOMAINS[op](*columns)] if op in DOMAINS else columns.contiguous())
-
-
-def expression(op, args, number, detail=None):
-    dtype = args[0].dtype
-    if op is Op.WHERE:
-        return where(args[0] > 0, *args[1:])
-    if op in (Op.CAST, Op.BITCAST):
-        bits = torch.int32 if dtype is torch.float32 else torch.int64
-        other = torch.float32 if dtype is torch.float64 else torch.float64
-        return node(op, args, *[bits if op is Op.BITCAST else other] * 2)
-    details = {
-        Op.NARROW: torch.bfloat16 if dtype is torch.float32 else torch.float32,
-        Op.POW_CONST: 3.0,
-    }
-    details |= dict.fromkeys([Op.TRUNC_DIV, Op.FLOOR_DIV, Op.FLOOR_DIVIDE], dtype)
-    numbers = [number(each) for each in NUMBERS.get(op, [])]
-    return apply(op, *args, *numbers, detail=details.get(op, detail))
 
 
 def in_torch(op, tensors, then=lambda value, args: [value]):
