@@ -43,6 +43,8 @@ class Libdevice:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function = getattr(torch, _TORCH_NAMES.get(name, name.removesuffix("_rn")))
+        if name == "fmod":  # torch's gives NaN on the CPU where the quotient overflows.
+            function = lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))  # noqa: E731
 
         def call(*args: Any) -> Any:
             operands = [torch.tensor(arg.handle.data, device="cpu") for arg in args]

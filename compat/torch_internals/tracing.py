@@ -9,8 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truefold.compat.torch_internals.pytree import flatten, tree_map
+from truefold.compat.versions import torch_at_least
 
 unobserved: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+
+# At a bound, `clamp` has half its gradient if that is a tensor, and else none. It once had all.
+CLAMP_SHARES_TIES = torch_at_least("2.14")
 
 _CPP_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

@@ -78,9 +78,7 @@ class Operation:
             target = torch.int64 if self.promotes and not dtype.is_floating_point else dtype
         if dtype not in COMPUTE_TYPES or target not in COMPUTE_TYPES:
             raise NoKernel(f"there is no kernel for {dtype} to {target}")
-        if (self.inputs == "float" and not target.is_floating_point) or (
-            self.inputs == "number" and target is torch.bool
-        ):
+        if not self.takes(target):
             raise NoKernel(f"{self.name} has no kernel for {target}")
         if self.name == "vector_norm" and not (
             dtype.is_floating_point and torch.promote_types(dtype, target) is target
@@ -89,6 +87,11 @@ class Operation:
         if self.name.startswith(("var", "std")) and row_length(sizes, dims) <= parameter:
             raise NoKernel("the correction leaves no degree of freedom")
         return Call(dims, given.keepdim, target, 0.0 if parameter is None else float(parameter))
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        if self.inputs == "float":
+            return dtype.is_floating_point
+        return self.inputs == "any" or dtype is not torch.bool
 
     def result_types(self, call: Call) -> list[torch.dtype]:
         # torch's any and all keep uint8, from the time before it had bool.

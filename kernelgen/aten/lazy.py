@@ -136,10 +136,13 @@ class History:
 
 @dataclass(frozen=True, eq=False)
 class Lazy:
+    """A tensor. One that is `on_host`, as `torch.tensor(0.3)` is, counts as a number on CUDA."""
+
     sizes: tuple[int, ...]
     dtype: torch.dtype
     element: Callable[[Context, Index], Node]
     history: History = History()
+    on_host: bool = False
 
     @property
     def is_computed_float(self) -> bool:

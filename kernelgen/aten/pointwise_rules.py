@@ -10,6 +10,7 @@ import torch
 
 from truefold.kernelgen.aten.lazy import Context, Lazy
 from truefold.kernelgen.aten.rules import AtenCall, Rules
+from truefold.kernelgen.errors import TorchRejects
 from truefold.kernelgen.ir import random
 from truefold.kernelgen.ir.computation import contiguous_strides
 from truefold.kernelgen.ir.expansions import PLAIN_EXPONENTS
@@ -54,7 +55,9 @@ def elementwise(call: AtenCall, op: Op, *operands: Any, detail: Hashable = None)
     """`op` of tensors and numbers, which its row of the table brings to one type."""
     row, typing = TABLE[op], TABLE[op].typing
     dtype = torch.bool if typing.operands == "bool" else _common_type(call, op, operands)
-    if typing.takes == ("integers" if dtype.is_floating_point else "floats"):
+    if typing.takes == "integers" and dtype.is_floating_point:
+        raise TorchRejects(f"torch rejects {call.name} of {dtype}")
+    if typing.takes == "floats" and not dtype.is_floating_point:
         raise call.refusal(f"there is no kernel for {dtype}")
     if row.fast_approx and call.dtype in _SIXTEEN_BITS:
         detail = APPROXIMATE
@@ -62,10 +65,14 @@ def elementwise(call: AtenCall, op: Op, *operands: Any, detail: Hashable = None)
     as_int = dtype is torch.bool and typing.takes == "any" and typing.operands != "bool"
 
     def argument(context: Context, index: Index, value: Any) -> Node:
-        if isinstance(value, Lazy) or typing.scalars == "converted" or not dtype.is_floating_point:
+        if typing.scalars == "converted" or not dtype.is_floating_point:
             found = operand(context, index, value, dtype)
-        else:
+        elif not isinstance(value, Lazy):
             found = context.number(value, dtype)
+        elif value.on_host and call.sizes:
+            found = cast(context.element(value, index), dtype)
+        else:
+            found = operand(context, index, value, dtype)
         if found.op is Op.CONST and found.is_float:
             return context.number(found.value, dtype)  # -0.0 + 0 must not be simplified.
         # No product contracts with a later operation's addition, since eager's cannot.
@@ -117,10 +124,8 @@ def _divide(call: AtenCall) -> list[Lazy]:
     if call.name == "div" and mode is None:
         return elementwise(call, Op.DIV, a, b)
     op = {"trunc": Op.TRUNC_DIV, "floor": Op.FLOOR_DIV, None: Op.FLOOR_DIVIDE}[mode]
-    dtype = _common_type(call, op, (a, b))
-    return elementwise(
-        call, op, a, b, detail=dtype if isinstance(b, Lazy) else COMPUTE_TYPES[dtype]
-    )
+    dtype, by_number = _common_type(call, op, (a, b)), not isinstance(b, Lazy) or b.on_host
+    return elementwise(call, op, a, b, detail=COMPUTE_TYPES[dtype] if by_number else dtype)
 
 
 @RULES.of("pow", "square")
@@ -136,14 +141,12 @@ def _power(call: AtenCall) -> list[Lazy]:
     return elementwise(call, Op.POW, base, exponent)
 
 
-@RULES.of("clamp")
+@RULES.of("clamp", "clamp_min", "clamp_max")
 def _clamp(call: AtenCall) -> list[Lazy]:
-    x, low, high = call.args.values()
-    if low is None or high is None:
-        return elementwise(
-            call, *((Op.CLAMP_MAX, x, high) if low is None else (Op.CLAMP_MIN, x, low))
-        )
-    return elementwise(call, Op.CLAMP, x, low, high)
+    bounds = {name: call.args[name] for name in ("min", "max") if call.args.get(name) is not None}
+    op = Op.CLAMP if len(bounds) == 2 else Op.CLAMP_MIN if "min" in bounds else Op.CLAMP_MAX
+    numbers = not any(isinstance(each, Lazy) for each in bounds.values())
+    return elementwise(call, op, call.first, *bounds.values(), detail=numbers or None)
 
 
 @RULES.of("nan_to_num")
@@ -178,12 +181,22 @@ def _where(call: AtenCall) -> list[Lazy]:
     first, second, third = call.args.values()
     test, a, b = (first, second, third) if call.name == "where" else (second, third, first)
     wide = torch.int32 if call.dtype is torch.bool else call.dtype
+    if call.name == "masked_fill" and isinstance(a, Lazy) and _may_overflow(a.dtype, call.dtype):
+        raise TorchRejects(f"masked_fill checks that its {a.dtype} value fits in {call.dtype}")
 
     def element(context: Context, index: Index) -> Node:
         either = (settled(cast(choice(context, index, each, call.dtype), wide)) for each in (a, b))
         return cast(where(operand(context, index, test, torch.bool), *either), call.dtype)
 
     return call.made_by(element)
+
+
+def _may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+    if torch.bool in (source, target):
+        return False
+    had, has = (torch.finfo(t) if t.is_floating_point else torch.iinfo(t) for t in (source, target))
+    is_cut = source.is_floating_point and not target.is_floating_point
+    return is_cut or had.min < has.min or had.max > has.max
 
 
 @RULES.of("_to_copy", "to", "type_as", "clone", "copy")

@@ -13,7 +13,7 @@ from truefold.kernelgen.aten import iteration_space, pointwise_rules
 from truefold.kernelgen.aten.catalog import OPERATIONS, SCANS, resolve_dims, result_sizes
 from truefold.kernelgen.aten.lazy import Context, History, Lazy, Site
 from truefold.kernelgen.aten.rules import AtenCall, Result, Rules
-from truefold.kernelgen.errors import NoKernel
+from truefold.kernelgen.errors import NoKernel, TorchRejects
 from truefold.kernelgen.ir import formulas, monoids
 from truefold.kernelgen.ir.expression import (
     COMPUTE_TYPES,
@@ -116,6 +116,8 @@ def _reduction(call: AtenCall) -> list[Lazy]:
     dtype = call.dtype if operation.results[0] is None else x.dtype
     if dtype is torch.bool and name in ("sum", "prod"):
         raise call.refusal("there is no kernel that sums or multiplies as bool")
+    if not operation.takes(dtype):
+        raise TorchRejects(f"torch rejects {call.name} of {dtype}")
 
     def formula(row: Row, value: Node) -> Sequence[Node]:
         value = value if dtype is x.dtype else convert(value, dtype)

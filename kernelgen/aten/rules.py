@@ -50,7 +50,8 @@ class AtenCall:
         """The result, whose element needs each operand at the same index."""
         jumps = discontinuous and any(each.is_computed_float for each in self.tensors)
         history = History.of([each.history for each in self.tensors], discontinuous=jumps)
-        return [Lazy(self.sizes, self.dtype, element, history)]
+        on_host = {each.on_host for each in self.tensors} == {True} and not self.sizes
+        return [Lazy(self.sizes, self.dtype, element, history, on_host)]
 
     def refusal(self, why: str) -> NotFusable:
         return NotFusable(f"cannot fuse {self.name}: {why}")

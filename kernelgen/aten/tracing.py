@@ -188,9 +188,8 @@ class Trace:
     def _constant(self, tensor: torch.Tensor) -> StandIn:
         results = [(tuple(tensor.shape), tensor.dtype)]
         full = torch.ops.aten.full.default
-        return self.adopt(
-            lowering.lower(full, ((), tensor.item()), {"dtype": tensor.dtype}, results)[0]
-        )
+        (lazy,) = lowering.lower(full, ((), tensor.item()), {"dtype": tensor.dtype}, results)
+        return self.adopt(dataclasses.replace(lazy, on_host=tensor.is_cpu and not tensor.dim()))
 
     def _out_of_place(self, name: str, target: _Value) -> str:
         """The operator that gives what `name` writes to `target`."""

@@ -243,6 +243,8 @@ def moments(dtype: torch.dtype) -> Reduction:
     def gradient(lifted: State, state: State, grads: State, _: object) -> Node:
         # Moving the anchor moves the offset back, so the anchor counts as a constant.
         anchor, count, offset, _ = state
+        if grads[3] is zero:  # Only the mean is used, and an infinity must not make that NaN.
+            return grads[2] / count
         return grads[2] / count + grads[3] * 2 * ((lifted[0] - anchor) - offset)
 
     zero = const(0, dtype)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from truefold.compat.torch_internals.tracing import CLAMP_SHARES_TIES
 from truefold.kernelgen.errors import NoGradient
 from truefold.kernelgen.ir import expansions as ex
 from truefold.kernelgen.ir.expression import (
@@ -30,6 +31,8 @@ from truefold.kernelgen.ir.expression import (
 )
 from truefold.kernelgen.ir.op_info import APPROXIMATE, Derivative, Either, Form, OpInfo, Typing
 from truefold.kernelgen.ir.opcodes import Op
+
+_Test = Callable[[Node, Node], Node]
 
 FLOAT = Typing("floats")
 ARITHMETIC = Typing("any")
@@ -111,20 +114,54 @@ def _logical(op: Op) -> OpInfo:
     return _like_torch(name, functools.partial(apply, op), no_gradient, LOGICAL)
 
 
-def _extremum(name: str, beats: Callable[[Node, Node], Node]) -> OpInfo:
+def _to_the_winner(beats: _Test, g: Node, y: Node, a: Node, b: Node) -> list[Node]:
+    share = where(a.eq(b), g * 0.5, g)
+    return [where(beats(b, a), 0, share), where(beats(a, b), 0, share)]
+
+
+def _extremum(name: str, beats: _Test) -> OpInfo:
     """`maximum` or `minimum`, which keep a NaN, and halve the gradient of a tie."""
-
-    def derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
-        share = where(a.eq(b), g * 0.5, g)
-        return [where(beats(b, a), 0, share), where(beats(a, b), 0, share)]
-
     of_floats = Either(
         "tl_propagate_nan",
         f"tl.{name}({{0}}, {{1}}, propagate_nan=tl.PropagateNan.ALL)",
         lambda a, b: where(beats(a, b) | is_nan(a), a, b),
     )
     form = Either("float", of_floats, f"tl.{name}({{0}}, {{1}})")
-    return _like_torch(name, form, derivative, CHOICE)
+    return _like_torch(name, form, functools.partial(_to_the_winner, beats), CHOICE)
+
+
+def _clamping(
+    form: Callable[..., Node], function: Callable[..., Any], arity: int, derivative: Derivative
+) -> OpInfo:
+    return OpInfo(lambda *a: form(*a[:arity]), lambda *a: function(*a[:arity]), derivative, CHOICE)
+
+
+def _one_sided(
+    form: Callable[..., Node], function: Callable[..., Any], beats: _Test, holds: _Test
+) -> OpInfo:
+    def derivative(g: Node, y: Node, x: Node, bound: Node, numbers: bool = False) -> list[Node]:
+        if CLAMP_SHARES_TIES and not numbers:
+            return _to_the_winner(beats, g, y, x, bound)
+        passes = beats(x, bound) if CLAMP_SHARES_TIES else holds(x, bound)
+        return [where(passes, g, 0), where(beats(bound, x), g, 0)]
+
+    return _clamping(form, function, 2, derivative)
+
+
+def _clamp_derivative(
+    g: Node, y: Node, x: Node, low: Node, high: Node, numbers: bool = False
+) -> list[Node]:
+    if CLAMP_SHARES_TIES and not numbers:
+        share = where((x.eq(low) | x.eq(high)) & (low < high), g * 0.5, g)
+        below, above = (x < low) & (low <= high), ((x > high) & (low <= high)) | (high < low)
+        return [
+            where((x < low) | (x > high), 0, share),
+            where(below | (x.eq(low) & (low < high)), share, 0),
+            where(above | (x.eq(high) & (low < high)), share, 0),
+        ]
+    inside = (x > low) & (x < high) if CLAMP_SHARES_TIES else (x >= low) & (x <= high)
+    below, above = (x < low) & (low < high), (x > high) | (high < low)
+    return [where(inside, g, 0), where(below, g, 0), where(above, g, 0)]
 
 
 def _power_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
@@ -273,28 +310,10 @@ TABLE: dict[Op, OpInfo] = {
     # One instruction on every Triton, which may pass over a NaN.
     Op.FMAX: OpInfo("tl.maximum({0}, {1})", torch.fmax, left_to_torch, CHOICE),
     Op.FMIN: OpInfo("tl.minimum({0}, {1})", torch.fmin, left_to_torch, CHOICE),
-    Op.CLAMP: OpInfo(
-        ex.clamp,
-        torch.clamp,
-        lambda g, y, x, low, high: [
-            where((x >= low) & (x <= high), g, 0),
-            where((x < low) & (low < high), g, 0),
-            where((x > high) | (high < low), g, 0),
-        ],
-        CHOICE,
-    ),
-    Op.CLAMP_MIN: _like_torch(
-        "clamp_min",
-        ex.clamp_min,
-        lambda g, y, x, low: [where(x >= low, g, 0), where(x < low, g, 0)],
-        CHOICE,
-    ),
-    Op.CLAMP_MAX: _like_torch(
-        "clamp_max",
-        ex.clamp_max,
-        lambda g, y, x, high: [where(x <= high, g, 0), where(x > high, g, 0)],
-        CHOICE,
-    ),
+    # The detail of these three is True if the bounds are numbers, and not tensors.
+    Op.CLAMP: _clamping(ex.clamp, torch.clamp, 3, _clamp_derivative),
+    Op.CLAMP_MIN: _one_sided(ex.clamp_min, torch.clamp_min, operator.gt, operator.ge),
+    Op.CLAMP_MAX: _one_sided(ex.clamp_max, torch.clamp_max, operator.lt, operator.le),
     Op.NAN_TO_NUM: OpInfo(
         ex.nan_to_num,
         lambda x, nan, high, low: torch.where(
@@ -365,7 +384,7 @@ TABLE: dict[Op, OpInfo] = {
     Op.XLOGY: _like_torch(
         "xlogy",
         ex.xlogy,
-        lambda g, y, a, b: [where(a.eq(0) & (b <= 0), 0, ex.xlogy(g, b)), g * a / b],
+        lambda g, y, a, b: [where(a.eq(0) & ~(b > 0), 0, ex.xlogy(g, b)), g * a / b],
         Typing("floats", scalars="converted"),
     ),
     Op.ENTR: OpInfo(

@@ -10,6 +10,7 @@ from tests.reductions.checks import assert_equal, on_kernel
 from truefold import reductions
 from truefold.backends.compiler import dynamo
 from truefold.compat.bound_plan import BoundPlan
+from truefold.compat.torch_internals.tracing import CLAMP_SHARES_TIES
 
 
 @pytest.fixture(params=["fuse", "lower", "compile"])
@@ -62,7 +63,7 @@ def test_a_softmax_by_hand_of_a_masked_row_is_uniform(run):
     ("function", "values", "expected"),
     [
         (lambda x: (x * 0.3).tanh().amax(1), [[-0.25, -0.43359375]], [[0.2988, 0]]),
-        (lambda x: x.clamp(0.8, 1.2) * 1, [[1.2, 1.3]], [[1, 0]]),
+        (lambda x: x.clamp(0.8, 1.2) * 1, [[1.2, 1.3]], [[not CLAMP_SHARES_TIES, 0]]),
     ],
 )
 def test_a_gradient_finds_the_element_that_was_chosen(run, function, values, expected):

@@ -1,0 +1,57 @@
+"""The right values for what the differential tester has found."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.reductions.checks import assert_equal, on_kernel
+from truefold import reductions
+
+
+def gradients(function, *inputs):
+    leaves = [each.clone().requires_grad_() for each in inputs]
+    return torch.autograd.grad(function(*leaves).sum(), leaves, allow_unused=True)
+
+
+def fused_gradients(function, *inputs):
+    return gradients(lambda *leaves: on_kernel(reductions.fuse(function), *leaves), *inputs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, low, high: x.clamp(low, high),
+        lambda x, low, high: x.clamp(min=low) + x.clamp_max(high) * 4,
+        lambda x, low, high: x.clamp(0, 2) + low.clamp_min(1) + high.clamp(max=1),
+    ],
+)
+def test_clamp_has_this_torchs_gradient_at_its_bounds(kernel_device, function):
+    triples = list(itertools.product([0, 1, 2, torch.nan], repeat=3))
+    inputs = torch.tensor(triples, device=kernel_device).unbind(1)
+    assert_equal(fused_gradients(function, *inputs), gradients(function, *inputs))
+
+
+def test_the_mean_beside_a_variance_has_a_gradient_at_infinity(kernel_device):
+    x = torch.tensor([1, torch.inf], device=kernel_device)
+    assert fused_gradients(lambda x: torch.var_mean(x)[1], x)[0].tolist() == [0.5, 0.5]
+
+
+def test_a_constant_on_the_host_is_a_number(kernel_device):
+    x = torch.tensor([0.25, 0], dtype=torch.float16, device=kernel_device)
+    scaled = reductions.fuse(lambda x: x * torch.tensor(1e10).sqrt())
+    assert on_kernel(scaled, x).tolist() == [24992, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "message"),
+    [
+        (lambda x: x.masked_fill(x > 0, torch.tensor(300)), torch.uint8, "overflow"),
+        (lambda x: x.softmax(0), torch.int32, "not implemented"),
+        (lambda x: x.argmin(0), torch.bool, "(?i)bool"),
+        (lambda x: x & x, torch.bfloat16, "not implemented"),
+    ],
+)
+def test_torchs_errors_are_raised(kernel_device, function, dtype, message):
+    with pytest.raises(RuntimeError, match=message):
+        reductions.fuse(function)(torch.ones(3, dtype=dtype, device=kernel_device))
