@@ -164,7 +164,7 @@ class Transformer(nn.Module):
 
 
 class NextByte(nn.Module):
-    """From bytes of shape (batch, length) to the likeliest next one, of shape (batch, 1)."""
+    """From bytes of shape (batch, length) to the logits of the next one, (batch, 256)."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
@@ -172,7 +172,7 @@ class NextByte(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens)
-        return logits[:, -1].argmax(dim=-1, keepdim=True)
+        return logits[:, -1]
 
 
 def default_device() -> torch.device:
@@ -244,12 +244,16 @@ def evaluate(model: Transformer, text: Tensor) -> Score:
 
 
 @torch.no_grad()
-def sample(model: Transformer, prompt: bytes, length: int) -> bytes:
-    """The `length` bytes after `prompt`, each of them the model's first choice."""
+def sample(
+    model: Transformer, prompt: bytes, length: int, temperature: float = 0.0, seed: int = 0
+) -> bytes:
+    """The `length` bytes after `prompt`. A temperature of 0 takes the model's first choices."""
     tokens = torch.tensor([list(prompt)], device=model.head.weight.device)
+    generator = torch.Generator(tokens.device).manual_seed(seed)
     for _ in range(length):
         logits = model(tokens[:, -model.context :])[:, -1]
-        tokens = torch.cat([tokens, reductions.argmax(logits, dim=-1, keepdim=True)], dim=1)
+        drawn = reductions.sample(logits, temperature=temperature, generator=generator)
+        tokens = torch.cat([tokens, drawn[:, None]], dim=1)
     return bytes(tokens[0, len(prompt) :].tolist())
 
 
@@ -279,7 +283,8 @@ def _lower_and_generate(model: Transformer, backend: str) -> None:
         file = Path(given.save or Path(folder, "model.tfold"))
         lower(model, backend).save(file)
         print(f"lowered to {backend}: {file.stat().st_size:,} bytes", flush=True)
-        options = [f"--{name}={getattr(given, name)}" for name in ("prompt", "sample", "context")]
+        passed_on = ("prompt", "sample", "context", "temperature", "seed")
+        options = [f"--{name}={getattr(given, name)}" for name in passed_on]
         script = str(Path(__file__).with_name("generate.py"))
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         subprocess.run([sys.executable, script, *options, "--", str(file)], check=True, env=env)
@@ -300,12 +305,13 @@ def _define_flags() -> None:
     flags.DEFINE_string("text", None, "A text file. By default, Python's language reference.")
     flags.DEFINE_string("prompt", "The ", "What the sample begins with.")
     flags.DEFINE_integer("sample", 120, "Bytes to sample.", lower_bound=0)
+    flags.DEFINE_float("temperature", 0.7, "Of the sample; 0 is greedy.", 0, 100)
     flags.DEFINE_integer("steps", Config.steps, "Optimizer steps.", lower_bound=1)
     flags.DEFINE_integer("batch", Config.batch, "Windows in each step.", lower_bound=1)
     flags.DEFINE_integer("context", Config.context, "Bytes in a window.", lower_bound=1)
     flags.DEFINE_integer("width", Config.width, "The model's width.", lower_bound=HEAD_WIDTH)
     flags.DEFINE_integer("layers", Config.layers, "Transformer blocks.", lower_bound=1)
-    flags.DEFINE_integer("seed", 0, "Of the weights and batches.", 0, 2**31 - 1)
+    flags.DEFINE_integer("seed", 0, "Of the weights, batches and sample.", 0, 2**31 - 1)
     flags.DEFINE_bool("cpu", False, "Stay on the CPU even if there is a GPU.")
     flags.DEFINE_string("save", None, "Keep the lowered model as this .tfold file.")
     flags.register_validator(
@@ -342,8 +348,8 @@ def main(argv: Sequence[str]) -> None:
     print(f"held-out loss: {score.loss:.3f} nats a byte (a blind guess has 5.545)")
     print(f"held-out accuracy: {score.accuracy:.1%}")
     prompt = given.prompt.encode(errors="surrogateescape")
-    sampled = prompt + sample(model, prompt, given.sample)
-    print(f"greedy sample: {sampled.decode(errors='replace')!r}")
+    sampled = prompt + sample(model, prompt, given.sample, given.temperature, given.seed)
+    print(f"sample: {sampled.decode(errors='replace')!r}")
     taken = routes(model, corpus.held_out)
     for name, explanation in taken.items():
         print(f"route of {name}: {explanation.route} ({explanation.reason})")

@@ -26,9 +26,9 @@ def run(*arguments):
 def test_it_learns_a_sentence_by_heart(tmp_path):
     (tmp_path / "fox.txt").write_bytes(TEXT)
     sizes = ["--context=16", "--width=32", "--layers=1", "--steps=200", "--sample=24"]
-    done = run(f"--text={tmp_path}/fox.txt", "--prompt=the quick ", *sizes)
+    done = run(f"--text={tmp_path}/fox.txt", "--prompt=the quick ", "--temperature=0.1", *sizes)
     assert done.returncode == 0, done.stderr
-    assert "greedy sample: 'the quick brown fox jumps over the'" in done.stdout
+    assert "sample: 'the quick brown fox jumps over the'" in done.stdout
     assert "from the file, with no Triton: 'the quick brown fox jumps over the'" in done.stdout
     assert f"lowered to {'triton' if torch.cuda.is_available() else 'reference'}:" in done.stdout
     route = "gpu" if torch.cuda.is_available() else "aten"
@@ -65,6 +65,12 @@ def test_a_seed_fixes_the_run_and_options_reach_the_optimizer():
     assert model.head.weight.dtype == torch.bfloat16
     assert optimizer.param_groups[0]["rounding"] == "kahan"
     assert losses == pytest.approx(train(seed=1).losses, rel=0.01)
+
+
+def test_a_sample_is_drawn_and_its_seed_repeats_it():
+    model = lm.Transformer(TINY).eval()
+    texts = [lm.sample(model, b"a", 8, 1.0, seed) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2] != lm.sample(model, b"a", 8)
 
 
 def test_no_position_sees_a_later_byte():
