@@ -65,9 +65,20 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     nodes = list(all_nodes(program.graph_module))
     if refused := list(in_place.refused_casts(nodes)):
         raise LoweringError(refused)
-    if any(map(_needs_rewriting, nodes)):
+    if not any(map(_needs_rewriting, nodes)):
+        return program
+    try:
         return export.functionalize(program)  # type: ignore[no-any-return]
-    return program
+    except AssertionError as error:
+        constants = program.graph_signature.inputs_to_lifted_tensor_constants
+        writers = [n for n in nodes if export.writes_arguments(n) and str(n.args[0]) in constants]
+        if not writers:
+            raise
+        advice = "reach state through register_buffer alone, or use hf.lower for a language model"
+        raise LoweringError(
+            (node, f"{node.target} updates a tensor that export took for a constant; {advice}")
+            for node in writers
+        ) from error
 
 
 def from_module(module: GraphModule) -> Graph:
