@@ -62,6 +62,8 @@ def _lower_model(
     dtype = options.dtype or ("float32" if backend == "reference" else None)
     given = vars(options)
     sizes = {key: given[key] for key in ("max_batch", "max_length") if given[key] is not None}
+    if options.quiet:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     with progress.stage(f"reading {name}"):
         from truefold import hf  # It imports transformers.
 

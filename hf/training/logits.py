@@ -150,8 +150,9 @@ def _sliced(formula: Formula, func: Any, args: Any, kwargs: Any) -> Formula | No
     index = args[0] if isinstance(args[0], tuple) else args
     if not all(each is ... or isinstance(each, slice) for each in index):
         return None
-    reaches_classes = ... in index or len(index) >= len(formula.shape)
-    if reaches_classes and index[-1] not in (..., slice(None)):
+    slices = [each for each in index if each is not ...]
+    reaches_classes = len(slices) >= len(formula.shape) or ... in index[:-1]
+    if reaches_classes and slices[-1] != slice(None):
         return None
     return dataclasses.replace(formula, hidden=formula.hidden[index])
 

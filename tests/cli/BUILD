@@ -3,5 +3,8 @@ load("//tools:pytest.bzl", "pytest_tests")
 pytest_tests(
     name = "cli",
     srcs = ["test_cli.py"],
-    deps = ["//cli"],
+    deps = [
+        "//cli",
+        "//tests/backends:programs",
+    ],
 )

@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.backends import decoders
 from tests.harness.process import python_env
 from truefold import backends
 from truefold.cli import display
@@ -213,3 +214,22 @@ def test_long_work_shows_progress_and_short_work_does_not(monkeypatch):
 
 def test_text_from_a_file_cannot_drive_the_terminal():
     assert display.text({"\x1b[2J": ["a\nb c"]}) == "\\x1b[2J:\n  - a\\nb c"
+
+
+def test_generate_streams_text_and_refuses_bad_prompts(truefold, tmp_path, monkeypatch):
+    pytest.importorskip("tokenizers", reason="text needs tokenizers")
+    decoders.echo().save(file := tmp_path / "echo.tfold")
+    status, out, err = truefold(f"generate {file} --chat", "日本 🌈", "b")
+    assert (status, out) == (0, "日本 🌈\n\nb\n") and "tokens a second" in err
+    assert truefold(f"generate {file} -q --ids 7,8,256")[1:] == ("7 8 256 \n", "")
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfa\r\nb\r\n")))
+    assert truefold(f"generate {file} --chat -")[1] == "a\nb\n"
+    for words, cause in [
+        (["x" * 256], "does not fit"),
+        (["a", "b", "c"], "3 prompts, and the module was lowered for at most 2"),
+        (["--system", "a", "b"], "needs --chat"),
+        (["--top-p", "2", "a"], "top_p is None, or over 0"),
+    ]:
+        status, out, err = truefold(f"generate {file}", *words)
+        assert (status, out) == (1, "") and cause in err

@@ -9,7 +9,10 @@ py_library(
         exclude = ["test_*.py"],
     ),
     visibility = ["//tests:__subpackages__"],
-    deps = ["//hf"],
+    deps = [
+        "//hf",
+        "//tests/backends:programs",
+    ],
 )
 
 pytest_tests(
@@ -18,7 +21,6 @@ pytest_tests(
     deps = [
         ":models",
         "//cli",
-        "//tests/backends:programs",
         "//tests/integration/optim:ranks",
     ],
 )

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.backends.decoders import byte_tokenizer
+
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
 VOCABULARY = 40
@@ -30,6 +32,7 @@ _OPTIONS = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "gpt_oss": _GATED | _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": _GATED | {"logits_scaling": 4.0},
+    "qwen3_moe": _GATED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": _GATED | {"sliding_window": 4},
     "mixtral": _GATED | {"num_local_experts": 4},
 }
@@ -47,3 +50,19 @@ def tiny(kind, auto="AutoModelForCausalLM", seed=0, **options):
 def tokens(batch, length, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCABULARY, (batch, length), generator=generator)
+
+
+def save_with_tokenizer(folder):
+    """Gives the Llama and the tokenizer of bytes that it saves."""
+    from tokenizers import Tokenizer
+
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_buffer(byte_tokenizer()),
+        eos_token="<end>",
+        pad_token="<end>",
+    )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    model = tiny("llama", vocab_size=260, num_hidden_layers=1, eos_token_id=256).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    return model, tokenizer

@@ -65,6 +65,7 @@ def masked_in_place(logits, labels):
         (lambda x, y: flat_loss((x * 3).tanh() / 2, y, weight=torch.ones(VOCABULARY) * 2), None),
         (lambda x, y: flat_loss(x, y) + x.logsumexp(-1).square().mean(), "logsumexp"),
         (lambda x, y: flat_loss(x[..., 1:], y - (y > 0).long()), "__getitem__"),
+        (lambda x, y: flat_loss(x[:, :, :-1, ...], y - (y > 0).long()), "__getitem__"),
         (lambda x, y: flat_loss(x.tanh().tanh(), y), "tanh"),
         (lambda x, y: flat_loss(x * -1, y), "mul"),
         (lambda x, y: flat_loss(x.to(torch.bfloat16).float(), y), "to"),

@@ -1,14 +1,15 @@
 """`hf.lower` gives transformers' logits at every step, or says what a model lacks."""
 
 import json
+import types
 
 import pytest
 import torch
 
-from tests.backends.decoders import byte_tokenizer
-from tests.hf.models import tiny, tokens, transformers
+from tests.hf.models import save_with_tokenizer, tiny, tokens
 from truefold import backends, hf
 from truefold.cli.main import main
+from truefold.hf.lowering.lower import _Decoder
 
 FAMILIES = ["llama", "qwen3", "gemma2", "gemma3_text", "mistral", "gpt2", "mixtral", "gpt_oss"]
 
@@ -26,14 +27,22 @@ def expected(model, ids, prompt):
         return model.eval()(ids).logits[:, prompt - 1 :]
 
 
-@pytest.mark.parametrize("family", FAMILIES[1:])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mistral", "gpt2", "mixtral"])
 def test_each_family_follows_eager_past_its_window(family):
-    windows = 1 + family.startswith(("gemma", "gpt_oss"))
-    layers = {} if windows == 2 else {"num_hidden_layers": 1}
+    layers = {} if family == "gemma2" else {"num_hidden_layers": 1}
     model, ids = tiny(family, **layers), tokens(1, 16)
     lowered = hf.lower(model, backend="reference", max_length=16)
     assert model.training
     torch.testing.assert_close(stepped(lowered, ids, 6), expected(model, ids, 6), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen2", "qwen3_moe", "gemma"])
+def test_the_cache_serves_more_families_before_any_export(family):
+    model, ids = tiny(family), tokens(2, 12)
+    decoder = _Decoder(model, max_batch=3, max_length=16)
+    with torch.no_grad():
+        got = stepped(types.SimpleNamespace(prefill=decoder, decode=decoder), ids, 6)
+    torch.testing.assert_close(got, expected(model, ids, 6), atol=1e-4, rtol=0)
 
 
 @pytest.mark.gpu
@@ -77,15 +86,7 @@ def truefold(*words):
 
 
 def test_from_a_folder_to_a_chat_in_two_commands(tmp_path, capsys):
-    from tokenizers import Tokenizer
-
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_buffer(byte_tokenizer()), eos_token="<end>"
-    )
-    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
-    model = tiny("llama", vocab_size=260, num_hidden_layers=1, eos_token_id=256).eval()
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path / "model")
+    model, tokenizer = save_with_tokenizer(tmp_path / "model")
     file = str(tmp_path / "chat.tfold")
     truefold("lower", f"hf:{tmp_path / 'model'}", "-o", file, "--backend", "reference")
     capsys.readouterr()
@@ -115,6 +116,19 @@ DYNAMIC |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
 def test_an_unsupported_model_is_told_what_is_missing(make, reason):
     with pytest.raises(hf.UnsupportedModelError, match=reason):
         hf.lower(make(), backend="reference")
+
+
+def test_transformers_own_export_wrapper_is_pointed_here():
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    model = tiny("llama", num_hidden_layers=1).eval()
+    model.generation_config.update(use_cache=True, cache_implementation="static")
+    wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=8)
+    example = {"input_ids": tokens(1, 1), "cache_position": torch.tensor([0])}
+    with torch.no_grad():
+        program = torch.export.export(wrapper, (), example, strict=False)
+    with pytest.raises(backends.LoweringError, match=r"took for a constant.*use hf\.lower"):
+        backends.lower(program, "reference")
 
 
 def test_bad_arguments():

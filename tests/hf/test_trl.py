@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from tests.backends.decoders import byte_tokenizer
 from tests.hf import training
-from tests.hf.models import tiny, transformers
+from tests.hf.models import save_with_tokenizer
 from truefold import hf, optim
 
 trl = pytest.importorskip("trl", reason="needs TRL")
@@ -31,10 +30,8 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_trains_as_without(kind, tmp_path, caplog):
-    from tokenizers import Tokenizer
-
     columns, options, given = KINDS[kind]
-    tiny("llama", vocab_size=260, num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    _, tokenizer = save_with_tokenizer(tmp_path / "model")
     options = options | {"max_steps": 2, "bf16": False, "gradient_accumulation_steps": 1}
 
     def make():
@@ -42,11 +39,7 @@ def test_it_trains_as_without(kind, tmp_path, caplog):
             str(tmp_path / "model"),
             args=training.arguments(tmp_path, getattr(trl, f"{kind}Config"), **options),
             train_dataset=datasets.Dataset.from_dict(columns),
-            processing_class=transformers.PreTrainedTokenizerFast(
-                tokenizer_object=Tokenizer.from_buffer(byte_tokenizer()),
-                eos_token="<end>",
-                pad_token="<end>",
-            ),
+            processing_class=tokenizer,
             **given,
         )
 

@@ -29,8 +29,14 @@ py_library(
 
 pytest_tests(
     name = "example",
-    srcs = ["test_language_model.py"],
-    deps = ["//examples"],
+    srcs = [
+        "test_fine_tune.py",
+        "test_language_model.py",
+    ],
+    deps = [
+        "//examples",
+        "//tests/hf:models",
+    ],
 )
 
 pytest_tests(
