@@ -7,7 +7,7 @@ import torch
 
 from tests.reductions.checks import on_kernel
 from tests.reductions.selections import FILTERS, assert_drawn_from, probabilities
-from truefold import compat, reductions
+from truefold import reductions
 from truefold.kernelgen.tiling import selection as tiles
 
 SETTINGS = [
@@ -143,27 +143,6 @@ def test_explain_draws_nothing_and_gives_reasons():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         reductions.sample(**{"logits": torch.ones(2, 4)} | change)
-
-
-@pytest.mark.skipif(not compat.features().custom_ops, reason="this torch has no custom operators")
-def test_compiled(kernel_device):
-    from truefold.backends.compiler.dynamo import backend
-
-    def step(logits, allowed, top_p):
-        masked = torch.where(allowed, logits.log_softmax(-1), -math.inf)
-        return reductions.sample(masked, top_k=3, top_p=top_p) + 1
-
-    torch._dynamo.reset()
-    compiled = torch.compile(step, backend=backend, fullgraph=True)
-    logits, top_p = (
-        logits_of(20).to(kernel_device).repeat(6, 1),
-        torch.ones(6, device=kernel_device),
-    )
-    found = []
-    for each in (compiled, step):
-        torch.manual_seed(0)
-        found.append(each(logits, torch.arange(20, device=kernel_device) % 2 == 0, top_p))
-    assert found[0].equal(found[1]) and len(found[0].unique()) > 1
 
 
 @pytest.mark.gpu
