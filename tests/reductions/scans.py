@@ -177,3 +177,8 @@ def every_specimen():
         for number, regime in enumerate(REGIMES)
         for dtype in (torch.float32, dtypes[number % len(dtypes)])
     ]
+
+
+def a_few_specimens():
+    """One for each tile, in operations that take turns."""
+    return every_specimen()[::11]

@@ -13,5 +13,5 @@ def sources():
         yield from kernels_of(function, *args, **options)
     for function, args, options in selections.specimens("meta").values():
         yield from kernels_of(function, *args, **options)
-    for scan in scans.every_specimen():
+    for scan in scans.a_few_specimens():
         yield from scan.kernels()

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from tests.harness.process import run_python
-from tests.reductions import heads, selections, specimens
+from tests.reductions import heads, scans, selections, specimens
 from tests.reductions.specimens import DTYPES, KINDS, REGIMES, Specimen
 from truefold import compat, reductions
+from truefold.compat import compiler
 from truefold.reductions.inspection import kernels_of
 
 needs_triton = pytest.mark.skipif(not compat.features().triton, reason="needs a Triton")
@@ -89,6 +90,30 @@ def test_with_the_flag_off_the_source_suits_triton_2_0(kind):
         ]
     used = {name for kernel in kernels for name in re.findall(r"\btl\.(\w+)", kernel.text)}
     assert "load" in used and used <= set(TRITON_2_0.split())
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "specimen",
+    [
+        scans.Specimen("cumsum", "tiny rows", torch.float32),
+        scans.Specimen("cummax", "long columns", torch.bfloat16),
+        scans.Specimen("recurrence", "many rows", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_a_scan_compiles_with_wide_loads_in_either_direction(specimen):
+    for kernel in compiler.compile_kernels(specimen.kernels(), "sm_90"):
+        assert kernel.cubin.startswith(b"\x7fELF")
+        assert ("tl.associative_scan(" in kernel.source) <= compat.features().tl_scan
+        assert not compat.features().tl_scan or re.search(r"ld\.global\S*\.v[24]\.", kernel.ptx)
+
+
+def test_with_the_flag_off_a_scan_suits_triton_2_0():
+    with compat.override(tl_reduce=False):
+        texts = [kernel.text for each in scans.a_few_specimens() for kernel in each.kernels()]
+    used = set(re.findall(r"\btl\.(\w+)", "".join(texts)))
+    assert "sum" in used and used <= set(TRITON_2_0.split())
 
 
 def test_the_flag_chooses_the_form(form):

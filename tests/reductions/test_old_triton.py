@@ -6,7 +6,7 @@ tools/old_triton.py runs this file with the binaries of the real Triton 2.0.0.
 import pytest
 import torch
 
-from tests.reductions import heads, selections, specimens
+from tests.reductions import heads, scans, selections, specimens
 from tests.reductions.checks import on_kernel
 from truefold import compat
 
@@ -49,3 +49,8 @@ def test_selection(name):
         selections.assert_drawn_from(tokens, selections.probabilities(args[0][0], **options))
     else:
         selections.check_topk(*args)
+
+
+@pytest.mark.parametrize("specimen", scans.a_few_specimens(), ids=str)
+def test_scan(specimen):
+    specimen.check()
