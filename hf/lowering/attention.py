@@ -30,7 +30,7 @@ class Attention(Protocol):
 _current: contextvars.ContextVar[Attention] = contextvars.ContextVar("attention")
 
 
-def run(model: nn.Module, attention: Attention, tokens: Tensor, positions: Tensor) -> Tensor:
+def run(model: nn.Module, attention: Attention, tokens: Tensor, positions: Tensor | None) -> Tensor:
     """The last token's logits, [batch, vocabulary]."""
     previous = _current.set(attention)
     try:

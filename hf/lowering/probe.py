@@ -31,9 +31,8 @@ def check(model: Any, max_length: int) -> None:
         raise unsupported(model, "it has no causal head; load it with AutoModelForCausalLM")
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise unsupported(model, "it takes no position_ids, so it cannot be told where a token is")
-    # Each of these is read from a transformers cache's length, or changes with a prompt's.
-    limits = {"attention temperature": math.inf, "rotary frequencies": _fixed_rotary_length(config)}
-    if getattr(config, "attn_temperature_tuning", False):
+    limits = {"rotary frequencies": _fixed_rotary_length(config)}
+    if getattr(config, "attn_temperature_tuning", False):  # It is read off transformers' cache.
         limits["attention temperature"] = config.floor_scale - 1
     for what, limit in limits.items():
         if max_length > limit:
@@ -54,30 +53,34 @@ def _fixed_rotary_length(config: Any) -> float:
 def cached_tensors(model: Any) -> list[tuple[Tensor, Tensor]]:
     """An example of each attention layer's keys and values, from a pass over a few tokens.
 
-    The first token's embedding is NaN and attention gives zeros. So if the last token's logits
-    are NaN, tokens meet somewhere else, as in a convolution or a recurrence.
+    The first token's embedding is NaN and attention gives zeros. So if anything of the last token
+    is NaN, tokens meet somewhere else, as in a convolution or a recurrence.
     """
-    probe, device = _Probe(model), model.device
-    positions = torch.arange(_TOKENS, device=device)[None]
+    probe, unplaced = _Probe(model), _Probe(model)
+    positions = torch.arange(_TOKENS, device=model.device)[None]
+    tokens = torch.zeros_like(positions)
 
     def poison(module: object, args: object, embedded: Tensor) -> Tensor:
         return embedded.index_fill(1, positions[0, :1], math.nan)
 
     with torch.no_grad(), model.get_input_embeddings().register_forward_hook(poison):
-        logits = attention.run(model, probe, torch.zeros_like(positions), positions)
+        logits = attention.run(model, probe, tokens, positions)
+        attention.run(model, unplaced, tokens, None)
     if not probe.seen:
         raise unsupported(model, "its attention does not use transformers' AttentionInterface")
-    if logits.isnan().any():
+    if logits.isnan().any() or any(x[:, :, -1].isnan().any() for qkv in probe.seen for x in qkv):
         raise unsupported(
             model, "it has recurrent or convolutional state, and only keys and values are cached"
         )
-    return probe.seen
+    if not torch.equal(*(each.seen[0][1][:, :, -1] for each in (probe, unplaced))):
+        raise unsupported(model, "its positions do not count from 0")
+    return [(k, v) for _, k, v in probe.seen]
 
 
 class _Probe:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.seen: list[tuple[Tensor, Tensor]] = []
+        self.seen: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def mask(self, function: attention.MaskFunction, use_vmap: bool) -> Tensor:
         if use_vmap:
@@ -91,9 +94,9 @@ class _Probe:
             raise unsupported(self._model, f"its attention also takes {', '.join(unknown)}")
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or k.shape[2] != _TOKENS:
             raise unsupported(self._model, "it makes its own attention mask, or adds keys")
-        if mask.triu(1).any():
+        if mask.expand(-1, -1, _TOKENS, _TOKENS).triu(1).any():
             raise unsupported(self._model, "its attention is not causal")
-        self.seen.append((k, v))
+        self.seen.append((q, k, v))
         return q.new_zeros(1, _TOKENS, q.shape[1], v.shape[3])
 
 

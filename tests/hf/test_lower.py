@@ -109,13 +109,21 @@ DYNAMIC |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
         (lambda: tiny("mamba"), "takes no position_ids"),
         (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "convolutional state"),
         (lambda: tiny("openai-gpt"), "does not use transformers' AttentionInterface"),
-        (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "not causal"),
+        (lambda: tiny("bert"), "not causal"),
+        (lambda: tiny("roberta", is_decoder=True), "positions do not count from 0"),
         (lambda: tiny("llama", rope_parameters=DYNAMIC), "pass max_length=32 or less"),
     ],
 )
 def test_an_unsupported_model_is_told_what_is_missing(make, reason):
     with pytest.raises(hf.UnsupportedModelError, match=reason):
         hf.lower(make(), backend="reference")
+
+
+def test_keys_that_mix_tokens_are_state_too():
+    model = tiny("llama")
+    model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda _, __, k: k.cumsum(1))
+    with pytest.raises(hf.UnsupportedModelError, match="convolutional state"):
+        hf.lower(model, backend="reference")
 
 
 def test_transformers_own_export_wrapper_is_pointed_here():
