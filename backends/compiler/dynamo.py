@@ -105,6 +105,7 @@ class _Compilation:
         return self._compile_forward(module, example_inputs)
 
     def _compile_forward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        aot_autograd.decline_donations()
         if self._fuses:
             bounds.check_indices(module.graph, self._device)
         program = self._program(module)

@@ -11,7 +11,14 @@ from typing import NamedTuple
 from truefold.kernelgen.aten.axes import SplitAxis, laid_over, subsets
 from truefold.kernelgen.aten.lazy import Context, History, Lazy, Site
 from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.ir.computation import Axes, Computation, Known, TensorSpec, is_one, roots_of
+from truefold.kernelgen.ir.computation import (
+    Axes,
+    Computation,
+    Known,
+    TensorSpec,
+    is_one,
+    structural_key,
+)
 from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.indexing import Assembled, Index
@@ -117,19 +124,29 @@ def _spaces(outputs: Sequence[Lazy], sites: Sequence[Site], known: Known) -> Ite
     sizes = max((_real_sizes(out.sizes) for out in outputs), key=len)
     if not sites:
         yield _Space(sizes, ())
-    for site in reversed(sites):
+    # A norm's rows come before its weight's column sums, whichever was made last.
+    whole = [s for s in sites if known(math.prod(sizes) == math.prod(s.sizes))]
+    by_rows = [site for site in whole if len(site.sizes) - 1 in site.dims]
+    for site in dict.fromkeys(reversed((*sites, *by_rows))):
         row, points = site.row_sizes, math.prod(site.sizes)
         if known(math.prod(sizes) * math.prod(row) == points):
             yield _Space((*sizes, *row), tuple(range(len(sizes), len(sizes) + len(row))))
         elif known(math.prod(sizes) == points):
-            for axes in reversed(list(itertools.combinations(range(len(sizes)), len(row)))):
+            choices = list(itertools.combinations(range(len(sizes)), len(row)))
+            # Where sizes coincide, as a batch's and its channels' may, its own dims are likeliest.
+            own = [axes for axes in choices if axes == _real_dims(site)]
+            alike = structural_key(sizes) == structural_key(_real_sizes(site.sizes))
+            for axes in dict.fromkeys(reversed(choices + own * alike)):
                 if all(known(sizes[axis] == n) for axis, n in zip(axes, row, strict=True)):
                     yield _Space(sizes, axes)
     for site in sites:
-        dims = [dim for dim, size in enumerate(site.sizes) if not is_one(size)]
-        yield _Space(
-            _real_sizes(site.sizes), tuple(a for a, d in enumerate(dims) if d in site.dims)
-        )
+        yield _Space(_real_sizes(site.sizes), _real_dims(site))
+
+
+def _real_dims(site: Site) -> tuple[int, ...]:
+    """The dims that it folds, counted among those that are not 1."""
+    dims = [dim for dim, size in enumerate(site.sizes) if not is_one(size)]
+    return tuple(axis for axis, dim in enumerate(dims) if dim in site.dims)
 
 
 def _with_serial_axis(
@@ -145,8 +162,9 @@ def _with_serial_axis(
 
 
 def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]) -> Assembled:
-    space, indices = context.space, []
-    for output, spec in zip(outputs, specs, strict=True):
+    space, placed = context.space, dict[Lazy, tuple[Index, Node]]()
+    # The largest go first, since they can lie in only one way, and so guide the others.
+    for output in sorted(outputs, key=lambda each: -len(_real_sizes(each.sizes))):
         found: list[tuple[Index, Node]] = []
         refusals: list[Exception] = []
         for index in _placements(space, output):
@@ -162,10 +180,12 @@ def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]
             unlike = NotFusable(f"cannot fuse outputs of shapes {shapes}: they are not of one row")
             raise next(iter(refusals), unlike)
         # Where sizes coincide, a wrong guess would read everything again, transposed.
-        index, value = min(found, key=lambda pair: _cost(space, pair[1])) if found[1:] else found[0]
+        so_far = [value for _, value in placed.values()]
+        placed[output] = min(found, key=lambda p: _cost([*so_far, p[1]])) if found[1:] else found[0]
+    for output, spec in zip(outputs, specs, strict=True):
+        index, value = placed[output]
         space.store(value, spec, context.offset(index, spec.strides).steps)
-        indices.append(index)
-    return Assembled(space, indices, context.gradients)
+    return Assembled(space, [placed[output][0] for output in outputs], context.gradients)
 
 
 def _placements(space: Computation, output: Lazy) -> list[Index]:
@@ -178,9 +198,9 @@ def _placements(space: Computation, output: Lazy) -> list[Index]:
     return [index for index in found if index is not None]
 
 
-def _cost(space: Computation, value: Node) -> int:
-    """How many loads and folds there are, with `value` beside what is stored so far."""
-    return sum(each.op in (Op.LOAD, Op.FOLD) for each in walk([*roots_of(space.stores), value]))
+def _cost(values: Sequence[Node]) -> int:
+    """How many loads and folds they take together."""
+    return sum(each.op in (Op.LOAD, Op.FOLD) for each in walk(values))
 
 
 def _real_sizes(sizes: Sequence[int]) -> tuple[int, ...]:

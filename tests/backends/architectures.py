@@ -1,4 +1,4 @@
-"""Tiny models of transformers' own classes, each with a batch that has labels."""
+"""Tiny models of transformers' own classes, with no dropout, each with a batch that has labels."""
 
 import pytest
 import torch
@@ -25,7 +25,12 @@ def build(name, device, **changes):
     transformers = pytest.importorskip("transformers", reason="the models are transformers'")
     torch.manual_seed(0)
     cls = getattr(transformers, name)
-    return cls(cls.config_class(**_CONFIGS[name] | changes)).to(device).train()
+    config = cls.config_class(**_CONFIGS[name] | changes)
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith(("pdrop", "dropout_prob"))})
+    model = cls(config).to(device).train()
+    if name == "GPT2LMHeadModel":
+        model.loss_type = "ForCausalLM"  # Else it logs a warning, which breaks the graph.
+    return model
 
 
 def batch(name, device, length=6):

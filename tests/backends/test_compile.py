@@ -360,3 +360,19 @@ def test_a_float_on_the_cpu_is_brought_to_the_kernels():
     cleanup.move_scalars(graph, x.device)
     (reader,) = graph.find_nodes(op="placeholder")[1].users
     assert reader.target is cleanup.scalar_on_device and len(reader.users) == 2
+
+
+@pytest.mark.parametrize("length", [32, 48])
+def test_a_norms_backward_pass_reads_its_rows_once(kernel_device, monkeypatch, length):
+    def function(x, weight):
+        return weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    plans, plan_for = [], kernels.plan_for
+    monkeypatch.setattr(kernels, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
+    x, weight = (
+        torch.randn(2, length, 32, device=kernel_device),
+        torch.randn(32, device=kernel_device),
+    )
+    assert_same(function, x, weight)
+    # The last launch adds up the partial sums of the weight's gradient.
+    assert [len(plan.launches) for plan in plans] == [1, 2]

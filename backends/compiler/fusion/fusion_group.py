@@ -57,11 +57,13 @@ class Subgraph:
     Attributes:
         inputs: Each is a walk over a buffer, from an offset.
         outputs: Each is a value, and the strides to store it with.
+        buffers: For each input, the first that is the same walk, and is read in its place.
     """
 
     inputs: list[tuple[TensorSpec, Any]]
     calls: list[_Call]
     outputs: list[tuple[_Value, tuple[Any, ...]]]
+    buffers: list[int]
 
     @property
     def operations(self) -> list[str]:
@@ -94,7 +96,7 @@ class Subgraph:
 
         values: list[Any] = []
         specs = [TensorSpec(of(s.sizes), of(s.strides), s.dtype) for s, _ in self.inputs]
-        values += [lazy.source(i, specs[i], of(at)) for i, (_, at) in enumerate(self.inputs)]
+        values += [lazy.source(i, specs[i], of(self.inputs[i][1])) for i in self.buffers]
         for target, args, kwargs, results in self.calls:
             if target is operator.getitem:
                 values.append(values[args[0].number][args[1]])
@@ -125,6 +127,8 @@ class Subgraph:
         """Why a kernel of its own would not repay compiling, or None."""
         (call, *others), kind = self.calls, lowering.kind_of(self.operations[0])
         floats = call.results[0][1].is_floating_point and self.inputs
+        if not others and "empty" in self.operations[0]:
+            return "it only allocates"
         if others or floats or kind == "reduction":
             return None
         return "it is one small step, with nothing to fuse it with"
@@ -164,7 +168,8 @@ class Subgraphs:
     def refusal(self, group: Group) -> str | None:
         """Why the nodes of `group` do not make one kernel, or None."""
         operations = sum(not self._layouts.is_view(node) for node in group.nodes)
-        if operations > _MAX_OPERATIONS or len(group.inputs) + len(group.outputs) > _MAX_BUFFERS:
+        buffers = len(set(self._buffers(group))) + len(group.outputs)
+        if operations > _MAX_OPERATIONS or buffers > _MAX_BUFFERS:
             return "it has too many operands for one kernel"
         if not group.outputs or any(node not in self._layouts for node in group.outputs):
             return "its results are not all plain tensors"
@@ -181,7 +186,12 @@ class Subgraphs:
         number = {node: index for index, node in enumerate((*group.inputs, *group.nodes))}
         calls = ((*self._describe(n), *map(number.get, n.all_input_nodes)) for n in group.nodes)
         inputs = (self._describe(node)[1] for node in group.inputs)
-        return (*inputs, *calls, *map(number.get, group.outputs))
+        return (*inputs, *calls, *map(number.get, group.outputs), *self._buffers(group))
+
+    def _buffers(self, group: Group) -> list[int]:
+        tensors = (node for node in group.inputs if node in self._layouts)
+        walks = [(self._layouts[node].root, self._describe(node)[1]) for node in tensors]
+        return [walks.index(walk) for walk in walks]
 
     def main_inputs(self, group: Group) -> list[Node]:
         """The tensors of which `group` reads the most elements."""
@@ -222,7 +232,8 @@ class Subgraphs:
             )
             for n in group.nodes
         ]
-        return Subgraph(inputs, calls, [(values[n], layouts[n].strides) for n in group.outputs])
+        outputs = [(values[n], layouts[n].strides) for n in group.outputs]
+        return Subgraph(inputs, calls, outputs, self._buffers(group))
 
     def _results(self, node: Node) -> list[tuple[tuple[Any, ...], torch.dtype]] | None:
         if node in self._layouts:

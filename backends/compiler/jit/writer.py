@@ -31,6 +31,19 @@ Function = Callable[[list[Any], Sequence[Callable[..., None]], Sequence[Any]], l
 _VARIABLE = re.compile(r"\bv\d+")
 # Their results are always contiguous and aligned.
 _PREDICTABLE = ("addmm", "bmm", "mm")
+_IN_PLACE = {
+    getattr(getattr(torch.ops.aten, name), overload): getattr(
+        getattr(torch.ops.aten, f"{name}_"), overload
+    )
+    for name, overload in (
+        ("index_add", "default"),
+        ("index_copy", "default"),
+        ("index_put", "default"),
+        ("scatter", "src"),
+        ("scatter", "value"),
+        ("scatter_add", "default"),
+    )
+}
 
 
 class Writer:
@@ -71,7 +84,7 @@ class Writer:
         self._values[node] = self._call(node)
 
     def _call(self, node: Node) -> str:
-        target: Any = node.target
+        target = self._target(node)
         args, kwargs = list(node.args), dict(node.kwargs)
         if export.is_operator(target):
             args, kwargs = export.by_position(node)
@@ -83,6 +96,9 @@ class Writer:
         if target is operator.getitem:
             return self._step("{}[{}]".format(*arguments))
         return self._step(f"{self._object(target)}({', '.join(arguments)})")
+
+    def _target(self, node: Node) -> Any:
+        return node.target
 
     def _argument(self, value: Any, user: Node) -> str:
         if isinstance(value, Node):
@@ -167,6 +183,16 @@ class FusedWriter(Writer):
             self._checked[node] = self._values[node]
         elif node in self._layouts and kind_of(node) == "pointwise":
             self._values[node] = self._memory(node)  # A pass may have chosen its strides.
+
+    def _target(self, node: Node) -> Any:
+        """A scatter into a tensor that nothing else reads need not copy it first."""
+        if (in_place := _IN_PLACE.get(node.target)) is None:
+            return node.target
+        base = node.all_input_nodes[0]
+        private = len(base.users) == 1 and export.returns_fresh_memory(base.target)
+        once = _leaves((node.args, node.kwargs)).count(base) == 1
+        alike = editing.same_strides(base.meta["val"], node.meta["val"])
+        return in_place if private and once and alike else node.target
 
     def _launch(self, group: Group) -> None:
         layouts = self._layouts

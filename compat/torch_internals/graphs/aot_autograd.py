@@ -122,6 +122,14 @@ def static_inputs() -> list[int]:
     return list(torch._guards.TracingContext.get().fw_metadata.static_input_indices or ())  # type: ignore[union-attr]
 
 
+def decline_donations() -> None:
+    """While a forward graph is compiled, promises that no saved tensor will be overwritten.
+
+    torch would otherwise refuse `retain_graph=True` once a backward pass had run without it.
+    """
+    torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []  # type: ignore[union-attr]
+
+
 def retains_graph() -> bool:
     """Whether the backward pass that is running may be followed by another."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

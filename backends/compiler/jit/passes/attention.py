@@ -144,7 +144,7 @@ def _drop_mask(module: GraphModule, bias: Node, nodes: list[Node]) -> str | None
         mask = editing.insert_as(node, None, mask_if_needed, bias, flag)
         _set_mask(node, mask, editing.insert_as(node, None, is_causal, flag))
     when = "at each new size" if from_sizes else "in each call"
-    return f"a mask is looked at {when}, and dropped if it is causal or empty"
+    return f"a mask is checked {when}, and dropped if it is causal or empty"
 
 
 def _mask_name(node: Node) -> str:

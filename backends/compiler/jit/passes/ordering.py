@@ -1,14 +1,16 @@
 """Orders a graph so that the calls that could share a kernel are neighbours.
 
 A group runs where its last node stands, so a matrix product that autograd happened to put between
-two of its nodes would split it. ATen calls keep their order. Fusable work on a call's result moves
-up behind that call. Any other fusable work waits until something needs it.
+two of its nodes would split it. ATen calls keep their order. Fusable work on a computed tensor
+moves up behind it. Any other fusable work waits until something needs it.
 """
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -20,8 +22,9 @@ from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
 
-# Enough for a concatenation of the gradients of a query, a key and a value.
+# Enough to concatenate the gradients of a query, a key and a value.
 _GROWTH = 4
+_PRODUCTS = (aten.mm.default, aten._grouped_mm.default)
 
 
 def order_for_fusion(graph: Graph) -> None:
@@ -45,26 +48,43 @@ def _ordered(nodes: list[Node]) -> list[Node]:
     position = {node: index for index, node in enumerate(nodes)}
     fixed = _input_gradients_first([node for node in nodes if not _is_flexible(node)])
     ready_after = {node: index for index, node in enumerate(fixed)}
-    prompt, followers = set(fixed), dict[int, list[Node]]()
     for node in filter(_is_flexible, nodes):
-        operands = node.all_input_nodes
-        ready_after[node] = max((ready_after.get(each, -1) for each in operands), default=-1)
-        # A much larger result would only hold its memory for longer.
-        size = 0 if editing.is_view(node) else editing.elements(node)
-        if any(each in prompt and editing.elements(each) * _GROWTH >= size for each in operands):
-            prompt.add(node)
-            followers.setdefault(ready_after[node], []).append(node)
-
+        operands = (ready_after.get(each, -1) for each in node.all_input_nodes)
+        ready_after[node] = max(operands, default=-1)
     placed: dict[Node, None] = {}
-    wanted = (n for i, call in enumerate(fixed) for n in (call, *followers.get(i, ())))
-    for node in itertools.chain(wanted, nodes):
-        needed, waiting = set(), [node]
+    # The nodes that read something placed, by the call that each still waits for.
+    followers: list[tuple[int, int]] = []
+
+    def place(wanted: Iterable[Node]) -> None:
+        needed, waiting = set(), list(wanted)
         while waiting:
             if (each := waiting.pop()) in position and each not in placed and each not in needed:
                 needed.add(each)
                 waiting += each.all_input_nodes
-        placed |= dict.fromkeys(sorted(needed, key=position.__getitem__))
+        for each in sorted(needed, key=position.__getitem__):
+            placed[each] = None
+            for user in each.users:
+                if user in position and _follows(user, each):
+                    heapq.heappush(followers, (ready_after[user], position[user]))
+
+    def catch_up(done: int) -> None:
+        while followers and followers[0][0] <= done:
+            place([nodes[heapq.heappop(followers)[1]]])
+
+    for index, call in enumerate(fixed):
+        place(call.all_input_nodes)
+        catch_up(index - 1)
+        place([call])
+        catch_up(index)
+    place(nodes)
     return list(placed)
+
+
+def _follows(user: Node, operand: Node) -> bool:
+    """Whether it should run as soon as it can. A far larger result would only hold memory."""
+    if not _is_flexible(user) or editing.base_of(operand).op != "call_function":
+        return False
+    return editing.is_view(user) or editing.elements(user) <= editing.elements(operand) * _GROWTH
 
 
 def _input_gradients_first(calls: list[Node]) -> list[Node]:
@@ -74,9 +94,8 @@ def _input_gradients_first(calls: list[Node]) -> list[Node]:
     """
     for index in range(len(calls) - 1):
         first, second = calls[index : index + 2]
-        if first.target is second.target is aten.mm.default and _is_final(first) > _is_final(
-            second
-        ):
+        products = first.target is second.target and first.target in _PRODUCTS
+        if products and _is_final(first) and not _is_final(second):
             bases = [set(map(editing.base_of, node.all_input_nodes)) for node in (first, second)]
             if bases[0] & bases[1]:
                 calls[index : index + 2] = second, first
