@@ -36,6 +36,7 @@ CONTENDERS: dict[str, tuple[str | None, str | None]] = {
     "Inductor, reduce-overhead": ("inductor", "reduce-overhead"),
     "truefold": ("truefold", None),
     "truefold, reduce-overhead": ("truefold", "reduce-overhead"),
+    "truefold, hf.apply": (None, None),
 }
 _LIGER = {"LlamaForCausalLM": "llama", "MixtralForCausalLM": "mixtral"}
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TRUEFOLD_CACHE_DIR")
@@ -44,7 +45,7 @@ _WARM_UP_STEPS = 4
 _MODELS = flags.DEFINE_list("models", list(CASES), "Which to train.")
 _WHO = flags.DEFINE_multi_enum("who", list(CONTENDERS), list(CONTENDERS), "The contenders.")
 _TOGETHER = flags.DEFINE_integer(
-    "together", 12, "Rows that compile at once; 1 for true first steps."
+    "together", 13, "Rows that compile at once; 1 for true first steps."
 )
 _LOGITS = flags.DEFINE_bool("logits", False, "Compile the model itself, which returns its logits.")
 _PATIENCE = flags.DEFINE_integer("patience", 240, "Seconds after which a row is given up.")
@@ -78,7 +79,9 @@ class Training:
             liger = importlib.import_module("liger_kernel.transformers")
             getattr(liger, f"apply_liger_kernel_to_{_LIGER[job.case.architecture]}")(model=model)
         backend, mode = CONTENDERS[job.who]
-        self._ours, self._parameters = backend == "truefold", list(model.parameters())
+        if job.who.endswith("hf.apply"):
+            importlib.import_module("truefold.hf").apply(model)
+        self._ours, self._parameters = job.who.startswith("truefold"), list(model.parameters())
         self._optimizer = (
             optim.AdamW(self._parameters, lr=1e-4, max_grad_norm=1.0)
             if self._ours
@@ -171,7 +174,7 @@ def rows_of(name: str, results: dict[str, Result | str]) -> list[list[Any]]:
 
 
 def speedup(rows: list[list[Any]]) -> float | None:
-    """Our better mode against Inductor's."""
+    """Our best row against Inductor's."""
     times = [(who, ms) for _, who, ms, *_ in rows if isinstance(ms, float)]
     theirs, ours = (
         min((ms for who, ms in times if who.startswith(name)), default=None)
