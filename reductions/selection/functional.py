@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,11 +15,10 @@ from truefold.reductions import operations
 from truefold.reductions.selection import sampling
 from truefold.reductions.selection import top_k as top
 
-_SEEDS = 2**63 - 1
 # The least and the most that a number may be, and how to say so.
 _RANGES = {
-    "temperature": (0, math.nextafter(math.inf, 0), "0 or more, and finite"),
-    "top_k": (1, _SEEDS, "a whole number from 1"),
+    "temperature": (0, torch.finfo(torch.float32).max, "0 or more, and finite"),
+    "top_k": (1, 2**62, "a whole number from 1"),
     "top_p": (0, 1, "from 0 to 1"),
     "min_p": (0, 1, "from 0 to 1"),
 }
@@ -80,25 +79,25 @@ def sample(
         raise TypeError(f"logits must be a floating-point tensor, got {_kind(logits)}")
     if not logits.dim() or not logits.shape[-1]:
         raise ValueError(f"logits need a last dim that is not empty, got {tuple(logits.shape)}")
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {_kind(generator)}")
     filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     settings = {"temperature": temperature, **{n: v for n, v in filters.items() if v is not None}}
-    for name, value in settings.items():
-        (_check_tensor if isinstance(value, Tensor) else _check_number)(name, value, logits)
+    settings = {
+        name: _checked_tensor(name, v, logits)
+        if isinstance(v, Tensor)
+        else _checked_number(name, v)
+        for name, v in settings.items()
+    }
     if not isinstance(temperature, Tensor) and temperature == 0:
         return operations.argmax(logits, -1)
-
-    def seed() -> Tensor:
-        if generator is None:  # Dynamo cannot trace a generator, even None.
-            return torch.randint(_SEEDS, (), device=logits.device)
-        return torch.randint(_SEEDS, (), device=logits.device, generator=generator)
-
     if dispatch.is_dynamo_tracing():
         from truefold.reductions.transforms import selection_ops
 
-        return selection_ops.traced_sample(logits, seed(), settings)
+        return selection_ops.traced_sample(logits, settings, generator)
     if tracing.current() is not None:
         raise NotFusable("cannot fuse sample: it draws a seed; torch.compile can fuse it")
-    return sampling.run(logits, settings, seed)
+    return sampling.run(logits, settings, generator)
 
 
 def _is_plainly_valid(x: Any, k: Any, dim: Any, largest: Any, ordered: Any) -> bool:
@@ -110,15 +109,18 @@ def _is_plainly_valid(x: Any, k: Any, dim: Any, largest: Any, ordered: Any) -> b
     return whole and flags and real and -x.dim() <= dim < x.dim() and 0 <= k <= x.shape[dim]
 
 
-def _check_number(name: str, value: Any, logits: Tensor) -> None:
+def _checked_number(name: str, value: Any) -> float:
     least, most, words = _RANGES[name]
-    if isinstance(value, bool) or not isinstance(value, int if name == "top_k" else (int, float)):
+    kind: type = Integral if name == "top_k" else Real
+    if isinstance(value, bool) or not isinstance(value, kind):
         raise TypeError(f"{name} must be a tensor, or {words}; got {value!r}")
-    if not least <= value <= most:
+    number: Any = value
+    if not least <= number <= most:
         raise ValueError(f"{name} must be {words}; got {value!r}")
+    return int(number) if name == "top_k" else float(number)
 
 
-def _check_tensor(name: str, value: Any, logits: Tensor) -> None:
+def _checked_tensor(name: str, value: Tensor, logits: Tensor) -> Tensor:
     if (
         value.is_complex()
         or value.dtype is torch.bool
@@ -133,6 +135,7 @@ def _check_tensor(name: str, value: Any, logits: Tensor) -> None:
         raise ValueError(
             f"{name} must have a value for each of {tuple(rows)} rows, got {tuple(value.shape)}"
         )
+    return value
 
 
 def _kind(value: object) -> str:

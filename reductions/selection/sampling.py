@@ -1,9 +1,10 @@
-"""A draw from each row of logits, by the kernel or by torch. A seed tensor decides it."""
+"""A draw from each row of logits, by the kernel or by torch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +18,14 @@ from truefold.reductions.eager.plan_cache import Runner
 
 # Those of `selection.DRAW_SETTINGS` that are given, in that order. The temperature always is.
 Settings = Mapping[str, Tensor | float]
+# Where a draw's randomness comes from: a generator, torch's default one, or a seed already drawn.
+Source = torch.Generator | Tensor | None
 
 _SEED = TensorSpec((), (), torch.int64, aligned=False)
 _FP32 = torch.finfo(torch.float32)
 
 
-def run(logits: Tensor, settings: Settings, seed: Callable[[], Tensor]) -> Tensor:
-    """`seed` is not called in a dry run, which leaves the generator as it was."""
+def run(logits: Tensor, settings: Settings, source: Source) -> Tensor:
     tensors = [logits, *(each for each in settings.values() if isinstance(each, Tensor))]
     try:
         given = (
@@ -39,9 +41,16 @@ def run(logits: Tensor, settings: Settings, seed: Callable[[], Tensor]) -> Tenso
         runner = plan_cache.recall(key, lambda: _planned(tensors, settings))
     except NoKernel as refusal:
         dry_run.report(refusal)
-        return in_torch(logits, seed(), as_tensors(settings, logits.device))
-    tensors.append(seed())
+        return in_torch(logits, as_tensors(settings, logits.device), source)
+    tensors.append(seed_from(source, logits.device))
     return runner(*map(Tensor.data_ptr, tensors))[0]
+
+
+def seed_from(source: Source, device: torch.device) -> Tensor:
+    """Drawn on the device, so that each replay of a CUDA graph has another."""
+    if isinstance(source, Tensor):
+        return source
+    return torch.randint(2**63 - 1, (), device=device, **_keywords(source))
 
 
 def as_tensors(settings: Settings, device: torch.device) -> dict[str, Tensor]:
@@ -73,7 +82,7 @@ def describe(logits: Tensor, settings: Settings) -> Computation:
     return space
 
 
-def in_torch(logits: Tensor, seed: Tensor, settings: Mapping[str, Tensor]) -> Tensor:
+def in_torch(logits: Tensor, settings: Mapping[str, Tensor], source: Source) -> Tensor:
     """The kernel's distribution, though not its draws. Top-k and top-p sort here."""
     x, given = (
         logits.detach().double(),
@@ -95,11 +104,22 @@ def in_torch(logits: Tensor, seed: Tensor, settings: Mapping[str, Tensor]) -> Te
             kept = kept.masked_fill(x < falling.gather(-1, inside.sum(-1, keepdim=True)), 0)
     if "min_p" in given:
         kept = kept.masked_fill(weights < given["min_p"].clamp(max=1), 0)
-    upto, halves = kept.cumsum(-1), random.uniform(seed, (*x.shape[:-1], 2)).double()
-    point = (halves[..., :1] + halves[..., 1:] * 2.0**-24) * upto[..., -1:]
+    upto = kept.cumsum(-1)
+    point = _uniform(peak, source) * upto[..., -1:]
     token = ((upto > point) & (kept > 0)).to(torch.uint8).argmax(-1, keepdim=True)
     drawing = (given["temperature"] > 0) & (peak.abs() < math.inf)
     return torch.where(drawing, token, likeliest).squeeze(-1)
+
+
+def _uniform(like: Tensor, source: Source) -> Tensor:
+    if not isinstance(source, Tensor):
+        return torch.rand(like.shape, dtype=like.dtype, device=like.device, **_keywords(source))
+    upper, lower = random.uniform(source, (2, *like.shape)).double()
+    return upper + lower * 2.0**-24  # type: ignore[no-any-return]
+
+
+def _keywords(generator: torch.Generator | None) -> dict[str, Any]:
+    return {} if generator is None else {"generator": generator}  # Dynamo traces no generator.
 
 
 def _planned(tensors: list[Tensor], settings: Settings) -> Runner:

@@ -19,10 +19,11 @@ def traced_topk(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Ten
     return values, indices
 
 
-def traced_sample(logits: Tensor, seed: Tensor, settings: sampling.Settings) -> Tensor:
+def traced_sample(logits: Tensor, settings: sampling.Settings, source: sampling.Source) -> Tensor:
     given = sampling.as_tensors(settings, logits.device)
     if not wants_kernels(logits):
-        return sampling.in_torch(logits, seed, given)
+        return sampling.in_torch(logits, given, source)
+    seed = sampling.seed_from(source, logits.device)
     detached = [given[name].detach() if name in given else None for name in DRAW_SETTINGS]
     token: Tensor = torch.ops.truefold.sample(logits.detach(), seed, *detached)
     return token
@@ -48,7 +49,7 @@ def _topk_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 
 def _sample(logits: Tensor, seed: Tensor, *given: Tensor | None) -> Tensor:
     settings = {name: v for name, v in zip(DRAW_SETTINGS, given, strict=True) if v is not None}
-    return sampling.run(logits, settings, lambda: seed).contiguous()
+    return sampling.run(logits, settings, seed).contiguous()
 
 
 def _sample_fake(logits: Tensor, *rest: Any) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from tests.reductions.checks import on_kernel
 from tests.reductions.selections import FILTERS, assert_drawn_from, probabilities
-from truefold import reductions
+from truefold import compat, reductions
 from truefold.kernelgen.tiling import selection as tiles
 
 SETTINGS = [
@@ -133,6 +133,7 @@ def test_explain_draws_nothing_and_gives_reasons():
         ({"top_k": 2.0}, TypeError, "got 2.0"),
         ({"top_k": torch.ones(2)}, TypeError, "float32"),
         ({"top_p": math.nan}, ValueError, "got nan"),
+        ({"generator": 7}, TypeError, "must be a torch.Generator"),
         ({"min_p": 1.5}, ValueError, "got 1.5"),
         ({"top_p": torch.ones(3)}, ValueError, r"got \(3,\)"),
         ({"top_p": torch.ones(2, device="meta")}, RuntimeError, "on meta"),
@@ -143,6 +144,20 @@ def test_explain_draws_nothing_and_gives_reasons():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         reductions.sample(**{"logits": torch.ones(2, 4)} | change)
+
+
+@pytest.mark.skipif(not compat.features().custom_ops, reason="this torch has no custom operators")
+@pytest.mark.parametrize("route", ["aten", "operator"])
+def test_what_a_compiled_graph_leaves_to_torch(request, route):
+    """Beside kernels the graph holds our operator, which finds that float64 has none."""
+    device = request.getfixturevalue("kernel_device") if route == "operator" else "cpu"
+    row, settings = logits_of(60, torch.float64), SETTINGS[-1]
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    compiled = torch.compile(
+        lambda x: reductions.sample(x, **settings), backend="aot_eager", fullgraph=True
+    )
+    assert_drawn_from(compiled(row.to(device).expand(5000, -1)), probabilities(row, **settings))
 
 
 @pytest.mark.gpu
