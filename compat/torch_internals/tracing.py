@@ -50,6 +50,13 @@ def call_by_name(operator: Any, named: Mapping[str, Any]) -> Any:
     return operator(*(named[each.name] for each in arguments if not each.kwarg_only), **keywords)
 
 
+def decomposition_of(operator: Any) -> Callable[..., Any]:
+    """torch's definition of `operator`, in simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[operator]
+
+
 class StandIn(torch.Tensor):
     """Has no memory, but claims a device, so that autocast treats it as a tensor there."""
 

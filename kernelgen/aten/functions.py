@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from truefold.compat.torch_internals.pytree import flatten
 from truefold.compat.torch_internals.tracing import unobserved
-from truefold.kernelgen.aten import autograd_checks
+from truefold.kernelgen.aten import autograd_checks, cutting
 from truefold.kernelgen.aten.iteration_space import assemble
 from truefold.kernelgen.aten.tracing import Trace
 from truefold.kernelgen.errors import NoKernel, NotFusable
+from truefold.kernelgen.ir import backward
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.ir.indexing import Assembled
 
@@ -43,12 +45,14 @@ class Traced:
 
     Attributes:
         kernels: Each has the arguments, and the outputs of those before it, as its inputs.
+        tracked: For each of those inputs, whether a gradient flows through it.
         reached: For each output of the last, the arguments that its gradient goes to.
         structure: That of what the function returns, whose tensors are `results`.
         is_one_output: The function returns that output as it is, and nothing else.
     """
 
     kernels: Sequence[Assembled]
+    tracked: Sequence[bool]
     reached: Sequence[frozenset[int]]
     results: Sequence[Result]
     structure: Any
@@ -58,6 +62,25 @@ class Traced:
     def last(self) -> Assembled:
         return self.kernels[-1]
 
+    def differentiate(
+        self, grads: Sequence[TensorSpec | None], atomics: bool
+    ) -> dict[int, backward.Backward]:
+        """The backward pass of each kernel that has one, by its number, from the last.
+
+        Raises:
+            NoGradient: Some kernel's is left to torch.
+        """
+        passes: dict[int, backward.Backward] = {}
+        for number, kernel in reversed(list(enumerate(self.kernels))):
+            if kernel is not self.last:
+                stored = len(kernel.computation.inputs)
+                if not any(stored in each.inputs for each in passes.values()):
+                    continue
+                grads = kernel.computation.outputs
+            if (found := backward.differentiate(kernel, grads, self.tracked, atomics)).inputs:
+                passes[number] = found
+        return passes
+
 
 def trace(
     title: str,
@@ -66,13 +89,25 @@ def trace(
     requires_grad: Sequence[bool],
     device: torch.device,
 ) -> Traced:
-    """Runs `function` once on stand-ins, in the caller's grad mode.
+    """Runs `function` on stand-ins, in the caller's grad mode; again, if it must be cut.
 
     Raises:
         NotFusable: It does what no kernel can.
         NoKernel: It does what only torch can, or what torch rejects.
     """
-    recording, grad_mode = Trace(device), torch.is_grad_enabled()
+    with contextlib.suppress(NotFusable):
+        return _trace(Trace(device), title, function, specs, requires_grad)
+    return _trace(Trace(device, cutting.at_reductions), title, function, specs, requires_grad)
+
+
+def _trace(
+    recording: Trace,
+    title: str,
+    function: Callable[..., Any],
+    specs: Sequence[TensorSpec],
+    requires_grad: Sequence[bool],
+) -> Traced:
+    grad_mode = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
         arguments = [recording.input(*each) for each in zip(specs, requires_grad, strict=True)]
         returned = recording.run(function, *arguments)
@@ -91,7 +126,7 @@ def trace(
                 raise NoKernel("the function turns grad mode on")
             kernels = _kernels(title, recording, outputs)
     is_one_output = isinstance(returned, Tensor) and not results[0].expanded
-    return Traced(kernels, reached, results, structure, is_one_output)
+    return Traced(kernels, recording.tracked, reached, results, structure, is_one_output)
 
 
 def outputs_of(tensors: Sequence[Tensor], results: Sequence[Result]) -> list[Tensor]:

@@ -18,13 +18,19 @@ import torch
 from truefold.compat.torch_internals import tracing
 from truefold.compat.torch_internals.pytree import flatten, tree_map, unflatten
 from truefold.compat.torch_internals.tracing import StandIn, named_arguments, operator_name
-from truefold.kernelgen.aten import autograd_checks, lowering
+from truefold.kernelgen.aten import autograd_checks, cutting, lowering
 from truefold.kernelgen.aten.lazy import History, Lazy, Walk, marked, source
 from truefold.kernelgen.errors import NoKernel, NotFusable, TorchRejects
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.ir.opcodes import Op
 
 _local = threading.local()
+
+# Operators that are taken as torch defines them in simpler ones.
+_DECOMPOSED = (
+    *("binary_cross_entropy_with_logits", "huber_loss", "mse_loss", "nll_loss_forward"),
+    *("smooth_l1_loss", "glu", "mish", "tril", "triu"),
+)
 
 
 @dataclass
@@ -51,17 +57,22 @@ class Trace:
 
     Attributes:
         buffers: The inputs, and then the tensors in `stored`.
-        stored: What costs too much to compute anew for each reader. Kernels of their own compute
+        stored: The tensors at which `cuts` has cut the function. Kernels of their own compute
             these, in order.
+        tracked: For each buffer, whether a gradient flows from it to an input.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, cuts: cutting.Policy = cutting.at_limits) -> None:
+        self._device, self._cuts = device, cuts
+        self._decomposing = 0
         self._values: dict[int, _Value] = {}
         self._detached: dict[Lazy, Lazy] = {}
         self._saved: set[int] = set()
+        # The stand-ins made within a decomposition, which runs where autograd does not look.
+        self._unseen: set[int] = set()
         self.buffers: list[TensorSpec] = []
         self.stored: list[Lazy] = []
+        self.tracked: list[bool] = []
 
     def input(self, spec: TensorSpec, requires_grad: bool = False) -> StandIn:
         """A stand-in for the next input."""
@@ -71,6 +82,7 @@ class Trace:
             stand_in, lazy, requires_grad, True, len(self.buffers), _meta(gradient)
         )
         self.buffers.append(spec)
+        self.tracked.append(requires_grad)
         with tracing.unobserved():
             stand_in.requires_grad_(requires_grad)
         return stand_in
@@ -132,10 +144,14 @@ class Trace:
         return self._values[id(tensor)]
 
     def _flows(self, value: _Value) -> bool:
-        return value.tracked and value.stand_in.requires_grad and torch.is_grad_enabled()
+        follows = value.stand_in.requires_grad or id(value.stand_in) in self._unseen
+        return value.tracked and follows and torch.is_grad_enabled()
 
     def _stand_in(self, meta: torch.Tensor) -> StandIn:
-        return StandIn(meta, self._device, autograd_checks.observe)
+        made = StandIn(meta, self._device, autograd_checks.observe)
+        if self._decomposing:
+            self._unseen.add(id(made))
+        return made
 
     def _record(self, operator: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         name = operator_name(operator)
@@ -150,18 +166,18 @@ class Trace:
             return self._input_views(operator, args, kwargs, _results(name, run))
         if kwargs.get("device") not in (None, self._device) and name == "_to_copy":
             raise NotFusable(f"cannot fuse a move to {kwargs['device']}")
-        if any(value.lazy.must_be_stored for value in operands):
-            # All of them, or one that stays just under a limit would grow with the program.
-            for value in operands:
-                if value.lazy.history.paths:
-                    self._store(value)
+        if name in _DECOMPOSED and not in_place:
+            return self._decomposed(operator, args, kwargs, _results(name, run))
+        chosen = self._cuts(name, [value.lazy for value in operands])
+        for value in operands:
+            if value.lazy in chosen:
+                self._store(value)
         lazy_args, lazy_kwargs = tree_map(
             lambda each: self.lazy(each) if isinstance(each, StandIn) else each, (args, kwargs)
         )
         if lowering.kind_of(name) is None:
-            lowering.lower(
-                operator, lazy_args, lazy_kwargs, [], name=name
-            )  # It raises, with the reason.
+            # It raises, with the reason.
+            lowering.lower(operator, lazy_args, lazy_kwargs, [], name=name)
         metas, structure = flatten(_results(name, run))
         results = [(tuple(each.shape), each.dtype) for each in metas]
         lazies = lowering.lower(operator, lazy_args, lazy_kwargs, results, name=name)
@@ -177,6 +193,21 @@ class Trace:
         ]
         for stand_in, lazy in zip(made, lazies, strict=True):
             self._values[id(stand_in)] = _Value(stand_in, lazy, tracked, aliased=is_view)
+        return unflatten(made, structure)
+
+    def _decomposed(self, operator: Any, args: Any, kwargs: Any, results: Any) -> Any:
+        """The values are the decomposition's, and the strides the operator's."""
+        self._decomposing += 1
+        try:
+            with tracing.Recorder(_accepts, self._record):
+                found = tracing.decomposition_of(operator)(*args, **kwargs)
+        finally:
+            self._decomposing -= 1
+        metas, structure = flatten(results)
+        made = [self._stand_in(meta) for meta in metas]
+        for stand_in, each in zip(made, flatten(found)[0], strict=True):
+            tracked = self._flows(self._values[id(each)])
+            self._values[id(stand_in)] = _Value(stand_in, self.lazy(each), tracked)
         return unflatten(made, structure)
 
     def _overwrite(self, target: _Value, new: Lazy, tracked: bool) -> None:
@@ -238,9 +269,11 @@ class Trace:
         """Ends a kernel at `value`, whose readers will load it."""
         lazy, spec = value.lazy, TensorSpec.contiguous(value.lazy.sizes, value.lazy.dtype)
         history = History(discontinuous=lazy.history.discontinuous)
-        value.lazy = dataclasses.replace(source(len(self.buffers), spec), history=history)
+        loaded = source(len(self.buffers), spec, gradient=Walk(spec.strides))
+        value.lazy = dataclasses.replace(loaded, history=history)
         self.stored.append(lazy)
         self.buffers.append(spec)
+        self.tracked.append(value.tracked and lazy.dtype.is_floating_point)
 
 
 def current() -> Trace | None:

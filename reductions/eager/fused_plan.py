@@ -15,7 +15,6 @@ from truefold.compat.torch_internals.pytree import flatten, unflatten
 from truefold.kernelgen.aten import functions
 from truefold.kernelgen.aten.functions import Traced
 from truefold.kernelgen.errors import NoGradient, NoKernel
-from truefold.kernelgen.ir import backward
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.reductions.eager import eligibility, gradients, plan_cache
 from truefold.reductions.eager.plan_cache import Runner
@@ -24,8 +23,14 @@ Function = Callable[..., Any]
 
 
 class _Backward(NamedTuple):
-    """Its output number `i` is the gradient of argument number `inputs[i]`."""
+    """The backward pass of one kernel.
 
+    Attributes:
+        kernel: Its number. It is given that kernel's inputs, and its outputs' gradients.
+        inputs: For each of its outputs, the buffer whose gradient that is.
+    """
+
+    kernel: int
     runner: Runner
     inputs: tuple[int, ...]
 
@@ -36,7 +41,7 @@ class FusedPlan:
 
     traced: Traced
     runners: Sequence[Runner]
-    _backwards: dict[object, _Backward | None] = field(default_factory=dict)
+    _backwards: dict[object, list[_Backward] | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._differentiable = any(self.traced.reached)
@@ -45,59 +50,62 @@ class FusedPlan:
         if self._differentiable:
             outputs = _Differentiated.apply(self, function, *tensors)  # type: ignore[no-untyped-call]
         else:
-            outputs = self.forward(tensors)
+            outputs = self.runners[-1](*map(Tensor.data_ptr, self.buffers(tensors)))
         if self.traced.is_one_output:
             return outputs[0]
         results = [each.taken(tensors, outputs) for each in self.traced.results]
         return unflatten(results, self.traced.structure)
 
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def buffers(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The arguments, and what all kernels but the last compute from them."""
         for runner in self.runners[:-1]:
             tensors = (*tensors, *runner(*map(Tensor.data_ptr, tensors)))
-        return self.runners[-1](*map(Tensor.data_ptr, tensors))
+        return tensors
 
     def backward(
-        self, tensors: Sequence[Tensor], grads: Sequence[Tensor | None], needed: Sequence[bool]
+        self, buffers: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> dict[int, Tensor] | None:
-        """The gradients by a fused kernel, under their arguments' numbers. None if torch must."""
+        """The gradients by fused kernels, under their arguments' numbers. None if torch must."""
         given = [grad for grad in grads if grad is not None]
-        if torch.is_grad_enabled() or len(self.runners) > 1:
+        if (steps := self._steps(buffers, grads)) is None:
             return None
+        found: dict[int, Tensor] = {}
+        for kernel, runner, inputs in steps:
+            count = len(self.traced.kernels[kernel].computation.inputs)
+            seeds = given if kernel == len(self.runners) - 1 else [found.pop(count)]
+            outputs = runner(*map(Tensor.data_ptr, (*buffers[:count], *seeds)))
+            for number, each in zip(inputs, outputs, strict=True):
+                found[number] = found[number].add_(each) if number in found else each
+        for reached, grad in zip(self.traced.reached, grads, strict=True):
+            for number in reached.difference(found) if grad is not None else ():
+                found[number] = torch.zeros_like(buffers[number])
+        return found
+
+    def _steps(
+        self, buffers: Sequence[Tensor], grads: Sequence[Tensor | None]
+    ) -> list[_Backward] | None:
+        if torch.is_grad_enabled():
+            return None  # The gradient is to be differentiated in turn.
         try:
-            device = eligibility.admit([*tensors, *given])
+            device = eligibility.admit([*buffers, *(grad for grad in grads if grad is not None)])
         except NoKernel:
             return None
         # A saved-tensor hook may hand back an input with other strides.
-        if list(map(TensorSpec.of, tensors)) != self.traced.last.computation.inputs:
+        if list(map(TensorSpec.of, buffers)) != self.traced.last.computation.inputs:
             return None
         specs = tuple(None if grad is None else TensorSpec.of(grad) for grad in grads)
         atomics = not torch.are_deterministic_algorithms_enabled()
-        key = (specs, needed, atomics, features().fingerprint)
+        key = (specs, atomics, features().fingerprint)
         if key not in self._backwards:
-            self._backwards[key] = self._differentiate(specs, needed, atomics, device)
-        if (plan := self._backwards[key]) is None:
-            return None
-        outputs = plan.runner(*map(Tensor.data_ptr, (*tensors, *given)))
-        found = dict(zip(plan.inputs, outputs, strict=True))
-        for reached, grad in zip(self.traced.reached, grads, strict=True):
-            for number in reached.difference(found) if grad is not None else ():
-                found[number] = torch.zeros_like(tensors[number])
-        return found
-
-    def _differentiate(
-        self,
-        grads: Sequence[TensorSpec | None],
-        needed: Sequence[bool],
-        atomics: bool,
-        device: torch.device,
-    ) -> _Backward | None:
-        try:
-            computation, inputs = backward.differentiate(self.traced.last, grads, needed, atomics)
-        except NoGradient:
-            return None
-        if not inputs:
-            return _Backward(lambda *addresses: (), ())
-        return _Backward(plan_cache.prepare([computation], device)[0], inputs)
+            try:
+                passes = self.traced.differentiate(specs, atomics)
+            except NoGradient:
+                self._backwards[key] = None
+            else:
+                runners = plan_cache.prepare([each.computation for each in passes.values()], device)
+                pairs = zip(passes.items(), runners, strict=True)
+                self._backwards[key] = [_Backward(n, run, each.inputs) for (n, each), run in pairs]
+        return self._backwards[key]
 
 
 def plan(title: str, function: Function, tensors: Sequence[Tensor]) -> FusedPlan | str:
@@ -125,16 +133,17 @@ class _Differentiated(torch.autograd.Function):
         ctx.plan, ctx.function = plan, function
         ctx.autocast = dispatch.autocast_as_now(tensors[0].device.type)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        outputs = plan.forward(tensors)
+        ctx.save_for_backward(*(buffers := plan.buffers(tensors)))
+        outputs = plan.runners[-1](*map(Tensor.data_ptr, buffers))
         pairs = zip(outputs, plan.traced.reached, strict=True)
         ctx.mark_non_differentiable(*(output for output, reached in pairs if not reached))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if (found := ctx.plan.backward(tensors, grads, needed)) is not None:
+        buffers, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        tensors = buffers[: len(needed)]
+        if (found := ctx.plan.backward(buffers, grads)) is not None:
             return None, None, *map(found.get, range(len(tensors)))
 
         def again(*inputs: Tensor) -> list[Tensor]:

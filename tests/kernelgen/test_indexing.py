@@ -19,6 +19,17 @@ def preference(logits, other, labels):
     return -F.logsigmoid(0.1 * margin.sum(-1)).mean()
 
 
+def concatenated_preference(logits, other, labels):
+    """The chosen answers and the rejected ones are halves of one batch."""
+    gains = log_probs(logits, None, labels).sum(-1) - log_probs(other, None, labels).sum(-1)
+    return -F.logsigmoid(0.1 * (gains[:1] - gains[1:])).mean()
+
+
+def with_z_loss(logits, other, labels):
+    shifted = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=2)
+    return shifted + logits.logsumexp(-1).square().mean()
+
+
 def distillation(logits, other, labels):
     return F.kl_div(logits.log_softmax(-1), other.softmax(-1), reduction="batchmean")
 
@@ -31,6 +42,10 @@ FUNCTIONS = {
     "embedding": lambda x, y, i: F.embedding(i, x[1].t(), padding_idx=2).softmax(-1),
     "log_probs": log_probs,
     "preference": preference,
+    "concatenated_preference": concatenated_preference,
+    "z_loss": with_z_loss,
+    "regression": lambda x, y, i: F.mse_loss(F.mish(x), y) + F.smooth_l1_loss(x.tril(), y),
+    "binary": lambda x, y, i: F.binary_cross_entropy_with_logits(x, y.sigmoid()),
     "distillation": distillation,
     "entropy": lambda x, y, i: torch.special.entr(x.softmax(-1)).sum(-1).mean(),
     "xlogy": lambda x, y, i: torch.xlogy(x.relu(), y.abs()).sum(-1),

@@ -38,6 +38,7 @@ FUNCTIONS = {
     "no_reduction": lambda x, w, b: F.gelu(x * w + b),
     "mean_over_rows": lambda x, w, b: (x * w).logsumexp(-1).mean(),
     "rows_of_columns": lambda x, w, b: x.softmax(0).sum(1),
+    "rows_and_columns": lambda x, w, b: x.sum(0, True) * x.amax(1, True),
     "flattened": lambda x, w, b: (x + b).flatten().amax(),
     "shifted": lambda x, w, b: (x[:, :-1] * w[1:]).log_softmax(-1),
     "detached": lambda x, w, b: (x - x.amax(-1, True).detach()).exp().sum(-1),
@@ -162,8 +163,8 @@ WEIGHT = torch.ones(4)
     ("function", "message"),
     [
         (lambda x: x @ x.t(), "cannot fuse mm"),
-        (lambda x: x.tril().sum(1), "cannot fuse tril"),
-        (lambda x: x.sum(0, True) + x.sum(1, True), "cannot fuse sum over dims"),
+        (lambda x: x.lgamma().sum(1), "cannot fuse lgamma"),
+        (lambda x: x.softmax(0) + x.softmax(1), "cannot fuse _softmax over dims"),
         (lambda x: x.add_(1), "cannot fuse add_: it writes to an input"),
         (lambda x: x if x.sum() > 0 else -x, "cannot fuse _local_scalar_dense"),
         (lambda x: (x * WEIGHT).sum(1), "cannot fuse mul: it uses a tensor from outside"),

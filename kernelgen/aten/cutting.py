@@ -1,0 +1,35 @@
+"""Where a function that is not one kernel is cut: which operands of a call are stored first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from truefold.kernelgen.aten import pointwise_rules
+from truefold.kernelgen.aten.lazy import Lazy
+
+_KEEP_ORDER = ("_unsafe_view", "detach", "expand", "squeeze", "unsqueeze", "view")
+
+
+class Policy(Protocol):
+    def __call__(self, name: str, operands: Sequence[Lazy]) -> list[Lazy]: ...
+
+
+def at_limits(name: str, operands: Sequence[Lazy]) -> list[Lazy]:
+    """Only where the source would otherwise grow faster than the function."""
+    if not any(each.must_be_stored for each in operands):
+        return []
+    # All of them, or one that stays just under a limit would grow with the function.
+    return [each for each in operands if each.history.paths]
+
+
+def at_reductions(name: str, operands: Sequence[Lazy]) -> list[Lazy]:
+    """Also where a reduction's results are sliced, reduced again, or meet those of other rows."""
+    rows = {(site.sizes, site.dims) for each in operands for site in each.history.sites}
+    stays = len(rows) <= 1 and (name in pointwise_rules.RULES or name in _KEEP_ORDER)
+    return at_limits(name, operands) or ([] if stays else list(filter(_is_reduced, operands)))
+
+
+def _is_reduced(x: Lazy) -> bool:
+    return any(math.prod(site.sizes) > math.prod(x.sizes) for site in x.history.sites)
