@@ -25,7 +25,7 @@ from truefold.reductions.eager import dispatch
 _WORTHWHILE = {"sum": 1 << 26, "mean": 1 << 26, "vector_norm": 1 << 26, "logsumexp": 0}
 _USUALLY_WORTHWHILE = 1 << 24
 # torch scans a single row with CUB, which reads it once, where we read a split row twice.
-_ONE_PASS_IN_TORCH = ("cumsum", "cumprod")
+_ONE_PASS_IN_TORCH = ("cumsum", "cumprod", "logcumsumexp")
 
 
 def _along(dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Arguments:

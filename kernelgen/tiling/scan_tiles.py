@@ -105,7 +105,8 @@ def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
         return Tile(128 * max(vector, 2), 1, unroll, 4, vector, across_rows=True, looped=True), 1
 
     def tile(width_bytes: int, warps: int) -> Tile:
-        rows = row_block(layout, max(vector, width_bytes // layout.item_bytes))
+        # A heavy state leaves a thread few elements, and a wider tile would make a step too short.
+        rows = row_block(layout, min(64 if work.is_light else 32, width_bytes // layout.item_bytes))
         lanes = _WARP * warps * vector // rows
         return Tile(rows, max(lanes, 1), unroll, warps, vector, across_rows=True, looped=True)
 
@@ -143,7 +144,7 @@ def _split(tile: Tile, layout: Layout, processors: int) -> Choice:
     if 4 * blocks > programs or layout.length <= _ONE_LAUNCH * span:
         return tile, 1
     # Each program folds the totals before its own, which should take it only a few steps.
-    splits = min(programs // blocks, max(4 * span, 256))
+    splits = min(programs // blocks, max(4 * span, 512))
     return dataclasses.replace(tile, split=True), splits
 
 

@@ -10,6 +10,7 @@ from tests.reductions import scans
 from tests.reductions.checks import assert_equal, on_kernel, tensors_of
 from tests.reductions.scans import NAMES, TILES, check, data, gradient, tiled
 from truefold import compat, reductions
+from truefold.reductions import override
 from truefold.reductions.scans import gradients
 
 INF, NAN = torch.inf, torch.nan
@@ -233,3 +234,12 @@ def test_the_rule_reaches_each_schedule_and_holds_no_sizes(regime):
         for each in (shape, longer)
     )
     assert one == other and one[-1].name == f"cumsum_{schedule}"
+
+
+@pytest.mark.skipif(not compat.features().aten_override, reason="needs a way to replace a kernel")
+def test_enable_leaves_a_single_row_to_torch(kernel_device, monkeypatch):
+    monkeypatch.setattr(override, "_USUALLY_WORTHWHILE", 0)
+    x = torch.ones(2, 5, device=kernel_device)
+    with reductions.enable() as enabled:
+        assert x[:1].cumsum(1)[0, -1] == 5 and enabled.calls == 0
+        assert x.cumsum(1)[1, -1] == 5 and enabled.calls == 1

@@ -53,3 +53,11 @@ def test_more_than_2_31_elements():
     assert found[[4, 5, 2**31, -4, -3, -1]].tolist() == [0, 1, 1, 1, 2, 2]
     columns = on_kernel(reductions.cumsum, x.view(-1, 1024), 0, dtype=torch.int8)
     assert columns[-1].nonzero().flatten().tolist() == [5, 1021] and columns[-2, 1021] == 0
+
+
+@pytest.mark.parametrize("name", scans.NAMES)
+def test_autocast_gives_the_types_of_torch(name):
+    x = scans.data(name, (4, 50), torch.bfloat16, "cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        ours, theirs = on_kernel(getattr(reductions, name), x, 1), getattr(torch, name)(x, 1)
+    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.05)
