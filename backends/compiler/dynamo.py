@@ -137,9 +137,10 @@ class _Compilation:
     def _compile_backward(self, module: GraphModule, example_inputs: Sequence[Any]) -> Any:
         program = self._program(module)
         self._backward = lambda: program
+        run: Callable[[list[Any]], list[Any]] = program
         if self._replayer and isinstance(program, Program):
-            return aot_autograd.boxed(functools.partial(self._replayer.backward, program))
-        return aot_autograd.boxed(functools.partial(program))
+            run = functools.partial(self._replayer.backward, program)
+        return aot_autograd.boxed(aot_autograd.with_gradients_in_memory(run, module))
 
 
 def _home(graph: GraphModule, inputs: Sequence[Any]) -> torch.device:

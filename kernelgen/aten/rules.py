@@ -11,7 +11,7 @@ import torch
 from truefold.compat.torch_internals.pytree import flatten
 from truefold.kernelgen.aten.lazy import Context, History, Lazy
 from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.ir.computation import Known
+from truefold.kernelgen.ir.computation import Known, is_one
 from truefold.kernelgen.ir.expression import Node
 from truefold.kernelgen.ir.indexing import Index
 
@@ -48,10 +48,18 @@ class AtenCall:
         self, element: Callable[[Context, Index], Node], discontinuous: bool = False
     ) -> list[Lazy]:
         """The result, whose element needs each operand at the same index."""
+        self.check_broadcast(self.tensors, self.sizes)
         jumps = discontinuous and any(each.is_computed_float for each in self.tensors)
         history = History.of([each.history for each in self.tensors], discontinuous=jumps)
         on_host = {each.on_host for each in self.tensors} == {True} and not self.sizes
         return [Lazy(self.sizes, self.dtype, element, history, on_host)]
+
+    def check_broadcast(self, tensors: Sequence[Lazy], sizes: Sequence[int]) -> None:
+        """Refuses a symbolic size that may be a broadcast 1: it would be read past its end."""
+        for tensor in tensors:
+            for own, whole in zip(reversed(tensor.sizes), reversed(sizes), strict=False):
+                if not (is_one(own) or self.known(own == whole) or self.known(own > 1)):
+                    raise self.refusal(f"a size of {own} may be broadcast to {whole}, or not")
 
     def refusal(self, why: str) -> NotFusable:
         return NotFusable(f"cannot fuse {self.name}: {why}")

@@ -24,6 +24,11 @@ from truefold.kernelgen.errors import NoKernel, NotFusable, TorchRejects
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.ir.opcodes import Op
 
+_COMPOSED_ON_META = (
+    *("div", "floor_divide", "logaddexp", "xlogy"),
+    *("logical_and", "logical_or", "logical_xor"),
+)
+
 _local = threading.local()
 
 # Operators that are taken as torch defines them in simpler ones.
@@ -187,6 +192,7 @@ class Trace:
             return args[0]
         if is_view:
             operands[0].aliased = True
+        metas[0] = _laid_out_as_in_eager(name, args, metas[0])
         made = [
             self._stand_in(meta if meta.shape == lazy.sizes else meta.reshape(lazy.sizes))
             for meta, lazy in zip(metas, lazies, strict=True)
@@ -286,6 +292,16 @@ def _results(name: str, run: Callable[[], Any]) -> Any:
         return run()
     except (RuntimeError, IndexError, TypeError, ValueError, AssertionError) as error:
         raise TorchRejects(f"torch rejects {name}: {error}") from None
+
+
+def _laid_out_as_in_eager(name: str, args: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+    """On meta tensors these operators are made of others, which choose other strides."""
+    if name == "pow" and not isinstance(args[0], StandIn):
+        return result.contiguous()
+    if name in _COMPOSED_ON_META:
+        metas = [each.meta for each in args[:2] if isinstance(each, StandIn)]
+        return torch.empty_like(metas[0] == metas[-1], dtype=result.dtype)
+    return result
 
 
 def _meta(spec: TensorSpec) -> torch.Tensor:

@@ -18,6 +18,7 @@ RULES = Rules()
 
 @RULES.of("alias", "contiguous", "expand", "expand_as", "broadcast_to", "lift_fresh_copy")
 def _broadcast(call: AtenCall) -> list[Lazy]:
+    call.check_broadcast([call.first], call.sizes)
     return [reindexed(call.first, call.sizes, lambda context, index: index, moves=False)]
 
 

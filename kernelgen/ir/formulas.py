@@ -83,7 +83,7 @@ def variance(row: Row, x: Node, correction: float) -> Node:
 
 def mean_beside_variance(row: Row, x: Node) -> Node:
     _, anchor, offset = row.fold(monoids.moments(x.dtype), x)
-    return anchor + offset
+    return anchor + offset if row.axes else x
 
 
 def logsumexp(row: Row, x: Node) -> Node:

@@ -120,3 +120,25 @@ def test_a_float_written_to_integers_is_torchs_error(run, kernel_device, functio
             reductions.fuse(function)(torch.arange(4, device=kernel_device))
         else:
             run(function, torch.arange(4))
+
+
+def test_a_gradient_of_zeros_with_no_storage(run):
+    if run.name == "lower":
+        pytest.skip("a lowered module has no gradients")
+    x = torch.ones(4, requires_grad=True)
+    run(lambda x: x * x + 1, x).sgn().sum().backward()
+    assert (x.grad + torch.ones(4)).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("spread", [lambda a, b: a, torch.Tensor.expand_as])
+def test_a_symbolic_size_that_is_one_is_broadcast(kernel_device, spread):
+    def function(a, b):
+        return (spread(a[:, 1::2] * 2, b) + b) * 2
+
+    torch._dynamo.reset()
+    a, b = (
+        torch.arange(12.0, device=kernel_device).view(4, 3),
+        torch.ones(4, 5, device=kernel_device),
+    )
+    found = torch.compile(function, backend=dynamo.backend, dynamic=True)(a, b)
+    assert found.tolist() == [[value] * 5 for value in (6, 18, 30, 42)]

@@ -55,3 +55,18 @@ def test_a_constant_on_the_host_is_a_number(kernel_device):
 def test_torchs_errors_are_raised(kernel_device, function, dtype, message):
     with pytest.raises(RuntimeError, match=message):
         reductions.fuse(function)(torch.ones(3, dtype=dtype, device=kernel_device))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.floor_divide, torch.xlogy, torch.logical_and, lambda a, b: 2**b]
+)
+def test_strides_are_eagers_where_meta_tensors_have_others(kernel_device, function):
+    plain, transposed = (torch.ones(size, device=kernel_device) for size in ((3, 4), (4, 3)))
+    for pair in itertools.permutations([plain, transposed.t()]):
+        assert on_kernel(reductions.fuse(function), *pair).stride() == function(*pair).stride()
+
+
+def test_the_mean_of_one_infinity_beside_its_variance(kernel_device):
+    x = torch.full((2, 1), torch.inf, device=kernel_device)
+    mean = reductions.fuse(lambda x: torch.var_mean(x, 1, correction=0)[1])
+    assert on_kernel(mean, x).tolist() == [torch.inf] * 2

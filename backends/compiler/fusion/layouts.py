@@ -90,6 +90,8 @@ class Layouts(dict[Node, Layout]):
         if name in _EXPANDS:
             kept = zip(source.sizes, source.strides, strict=True)
             strides = [0 if known_true(size == 1) else stride for size, stride in kept]
+            pairs = zip(reversed(source.sizes), reversed(shape), strict=False)
+            self.requires += [own == whole for own, whole in pairs if not known_true(own == 1)]
             leading = (0,) * (len(shape) - len(strides))
             return replace(source, sizes=shape, strides=(*leading, *strides))
         if (order := _permutation(name, values, len(shape))) is not None:

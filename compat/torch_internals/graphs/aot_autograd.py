@@ -166,6 +166,22 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return function
 
 
+def with_gradients_in_memory(
+    backward: Callable[[list[Any]], Any], module: torch.fx.GraphModule
+) -> Callable[[list[Any]], Any]:
+    """`backward`, but never given the zeros with no storage that autograd makes, as for `sgn`."""
+    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    gradients = [index for index, name in enumerate(names) if name.startswith("tangents")]
+
+    def run(inputs: list[Any]) -> Any:
+        for index in gradients:
+            if isinstance(inputs[index], torch.Tensor) and inputs[index]._is_zerotensor():
+                inputs[index] = torch.zeros_like(inputs[index])
+        return backward(inputs)
+
+    return run
+
+
 def outside_tracing() -> Any:
     """A context in which tensors are real, though a fake mode may be active around it."""
     from torch.utils._python_dispatch import _disable_current_modes
