@@ -17,7 +17,7 @@ import torch
 from absl import app, flags
 from torch import Tensor
 
-from bench import table, timing
+from bench import contest, table, timing
 from truefold import optim
 from truefold.compat import routes
 from truefold.compat.kernel import KernelSource, Param
@@ -90,10 +90,12 @@ def floor(model: str, dtype: torch.dtype) -> float:
     return min(times)
 
 
-def ours(params: list[Tensor], **options: Any) -> Step:
-    """Our step, which must run as a kernel on a GPU."""
+def ours(params: list[Tensor], *, saved: bool = False, **options: Any) -> Step:
+    """Our step, which must run as a kernel on a GPU. With `saved`, it follows a checkpoint."""
     optimizer = optim.AdamW(params, **options)
     optimizer.step()
+    if saved:
+        optimizer.state_dict()
     assert all(part.route == "gpu" for part in optim.explain(optimizer)) or params[0].is_cpu
     return optimizer.step
 
@@ -217,10 +219,12 @@ def layouts_table() -> Rows:
 
 
 def scaling_table() -> Rows:
-    yield "tensors of 1024 elements", "ours", "fused", "ours, for each tensor"
+    yield "tensors of 1024 elements", "ours", "after a checkpoint", "fused", "ours, for each tensor"
+    rivals = [functools.partial(ours, saved=saved) for saved in (False, True)]
+    rivals += [functools.partial(theirs, fused=True)]
     for count in (10, 100, 1000, 10000):
-        mine, fused = race([(1024,)] * count, FP32, [ours, functools.partial(theirs, fused=True)])
-        yield count, mine, fused, mine / count
+        mine, saved, fused = race([(1024,)] * count, FP32, rivals)
+        yield count, mine, saved, fused, mine / count
 
 
 def cpu_table() -> Rows:
@@ -252,6 +256,12 @@ _TABLES = flags.DEFINE_list(
 )
 
 
+def show(rows: Rows) -> None:
+    """Prints a table, whose first row is its header."""
+    header, *body = rows
+    print(f"\n{table.markdown([str(cell) for cell in header], body)}", flush=True)
+
+
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1 or not set(_TABLES.value) <= set(TABLES):
         raise app.UsageError(f"the only argument is --tables, some of {','.join(TABLES)}")
@@ -259,8 +269,7 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError("there is no GPU: only --tables=cpu runs without one")
     print(timing.machine())
     for name in _TABLES.value:
-        header, *rows = TABLES[name]()
-        print(f"\n{table.markdown([str(cell) for cell in header], rows)}", flush=True)
+        contest.cell(name, show, TABLES[name]())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Plots the language-model example's loss in fp32, and in bf16 with each rounding.
+"""Plots the language-model example's loss with each rounding, each state dtype and Muon.
 
 Usage: python -m bench.optim_loss [--steps=N] [--lr=RATE] [--figure=FILE]
 """
@@ -22,8 +22,10 @@ RUNS: dict[str, dict[str, Any]] = {
     "bf16, stochastic": {"dtype": torch.bfloat16, "rounding": "stochastic"},
     "bf16, kahan": {"dtype": torch.bfloat16, "rounding": "kahan"},
     "fp32, bf16 moments": {"dtype": torch.float32, "state_dtype": torch.bfloat16},
+    "fp32, 8-bit moments": {"dtype": torch.float32, "state_dtype": torch.int8},
+    "fp32, Muon": {"dtype": torch.float32, "muon": True},
 }
-_COLOURS = ("black", "#d55e00", "#0072b2", "#009e73", "#cc79a7")
+_COLOURS = ("black", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _POINTS = 40
 
 _STEPS = flags.DEFINE_integer("steps", 1000, "Optimizer steps of each run.", lower_bound=_POINTS)

@@ -12,10 +12,12 @@ from tests.optim.reference import (
     everything,
     follow,
     give_gradients,
+    kinds,
     parameters,
     twins,
 )
 from truefold import compat, optim
+from truefold.optim.engine import matrix_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -312,3 +314,90 @@ def test_more_than_2_to_the_31_elements(kernel, transposed):
     assert [each.item() for each in param.aminmax()] == [0.5, 0.5]
     del param, optimizer
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(optim.AdamW, "adam"), (optim.SGD, "sgd"), (optim.Lion, "lion")]
+)
+@pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
+def test_each_rule_is_one_launch(kernel, kind, name, state_dtype):
+    params = parameters("cuda", *[(33, 65)] * 50)
+    options = {"momentum": 0.9} if kind is optim.SGD else {}
+    optimizer = kind(params, lr=on_gpu([0.1]), state_dtype=state_dtype, **options)
+    give_gradients(params)
+    optimizer.step()
+    assert kernels_launched(optimizer.step) == [f"{name}_update"]
+
+
+@kinds(max_grad_norm=1.0, state_dtype=torch.int8, skip_nonfinite=True)
+def test_skipping_never_waits(gpu, make):
+    params = parameters("cuda", (70, 90), (90, 70))
+    optimizer = make(params, lr=on_gpu([[0.1]]))
+    give_gradients(params)
+    for _ in range(3):
+        optimizer.step()
+    before = everything(optimizer)
+    params[1].grad[-1, -1] = float("inf")
+    with never_waiting():
+        optimizer.step()
+    gpu.check(optimizer)
+    assert_same_bits(everything(optimizer), before)
+    assert optimizer.skipped_steps == 1
+
+
+@kinds(max_grad_norm=1.0, skip_nonfinite=True)
+@pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
+def test_a_captured_first_step_replays_as_eager_steps(kernel, make, state_dtype):
+    params = parameters("cuda", (70, 90), (90, 70))
+    copies, lr = twins(params), on_gpu(0.1)
+    replayed, eager = (make(each, lr=lr, state_dtype=state_dtype) for each in (params, copies))
+    give_gradients(params)
+    for twin, param in zip(copies, params, strict=True):
+        twin.grad = param.grad
+    torch.bmm(
+        *torch.ones(2, 1, 8, 8, device="cuda").bfloat16()
+    )  # cuBLAS cannot start in a capture.
+    graph = captured(replayed.step)
+    for factor in (1.0, float("nan"), 1.0):
+        refill_gradients(params)
+        params[0].grad.mul_(factor)
+        lr.mul_(0.5)
+        graph.replay()
+        eager.step()
+    assert_same_bits(everything(replayed), everything(eager))
+    assert replayed.skipped_steps == 1
+
+
+def test_eight_bit_moments_over_many_programs_are_those_of_the_cpu(kernel, cpu):
+    # With these betas and gradients, the arithmetic is exact and only the rounding is left.
+    grads = torch.randint(-60, 60, (2, 1031, 1029)).float()
+    states = []
+    for device, transposed in [("cpu", False), ("cuda", False), ("cuda", True)]:
+        param = torch.zeros(1031, 1029, device=device)
+        optimizer = optim.Adam([param], betas=(0.5, 0.5), state_dtype=torch.int8)
+        for grad in grads.to(device):
+            param.grad = grad.t().contiguous().t() if transposed else grad
+            optimizer.step()
+        states.append(optimizer.state[param])
+    kernel.check(optimizer)
+    assert_same_bits(states, [states[0]] * 3)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_muon_in_panels_follows_torch_in_bounded_scratch(kernel, monkeypatch):
+    monkeypatch.setattr(matrix_batches, "BATCH_ELEMENTS", 1 << 23)
+    shapes = [(1100, 2100), (2100, 1100), (2048, 2048)] * 6
+    params = [torch.zeros(shape, device="cuda") for shape in shapes]
+    copies = twins(params)
+    ours, theirs = optim.Muon(params), torch.optim.Muon(copies)
+    for _ in range(2):
+        for param, twin in zip(params, copies, strict=True):
+            param.grad = twin.grad = torch.randn_like(param)
+        theirs.step()
+        torch.cuda.reset_peak_memory_stats()
+        ours.step()
+    kernel.check(ours)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert scratch <= 10 * matrix_batches.BATCH_ELEMENTS
+    for param, twin in zip(params, copies, strict=True):
+        assert (param - twin).norm() < 0.06 * twin.norm()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.optim.reference import Shadow, give_gradients
+from tests.optim.reference import Shadow, give_gradients, parameters, step_beside, widened
 from tests.optim.sources import ADAM_VARIANTS, label, sources
 from truefold import compat, optim
 
@@ -40,6 +40,29 @@ def test_dense_unaligned_and_strided_tensors(kernel, variant):
     kernel.check(optimizer)
     assert optim.explain(optimizer)[0].source in [source.text for source in sources()]
     assert optimizer.grad_norm.item() == pytest.approx(shadow.grad_norm.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options", "error"),
+    [
+        (optim.Adam, torch.bfloat16, {"state_dtype": torch.int8}, 0.1),
+        (optim.SGD, torch.float32, {"momentum": 0.9, "dampening": 0.5}, 1e-6),
+        (optim.Lion, torch.float32, {}, 1e-6),
+        (optim.Muon, torch.float32, {}, 0.06),
+    ],
+)
+def test_the_other_kernels_follow_torchs_operations(kernel, kind, dtype, options, error):
+    dense, turned = parameters(kernel.device, (35, 61), (19, 7), dtype=dtype)
+    params = [dense.detach().zero_(), turned.detach().zero_().t()]
+    copies = [param.cpu().clone() for param in params]
+    ours, theirs = (kind(each, lr=0.125, **options) for each in (params, copies))
+    theirs.step = compat.override(triton=False)(theirs.step)
+    step_beside(ours, theirs, 2)
+    kernel.check(ours)
+    assert {part.route for part in optim.explain(theirs)} == {"aten"}
+    assert {part.source for part in optim.explain(ours)} <= {source.text for source in sources()}
+    for param, twin in zip(params, copies, strict=True):
+        assert (widened(param) - widened(twin)).norm() <= error * widened(twin).norm()
 
 
 def test_step_counts_norms_and_skips_over_many_programs(kernel):

@@ -1,0 +1,176 @@
+"""SGD, Lion, Muon and 8-bit AdamW beside their peers and the memory floor, in wall time.
+
+Usage: python -m bench.optim_rules [--compare=sgd,int8,muon,tiles,panels] [--toy]
+
+The last two time the alternatives to the constants that the library has. A peer that is not
+installed is left out: bitsandbytes, flashoptim.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from absl import app, flags
+from torch import Tensor
+
+from bench import contest, timing
+from bench import optim as adamw
+from bench.optim import BF16, FP32, Rows, Shapes
+from truefold import optim
+from truefold.optim.engine import matrix_batches
+from truefold.optim.rules import newton_schulz
+from truefold.optim.triton_step import update_kernel
+from truefold.optim.triton_step.skeleton import Geometry
+
+Make = Callable[[list[Tensor]], Any]
+
+_LLAMA_LAYER: Shapes = [(2048, 2048), (512, 2048), (8192, 2048), (2048,)] * 2 + [(2048, 8192)]
+MODELS = {
+    "GPT-2": adamw.MODELS["GPT-2"],
+    "Llama 3.2 1B": [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)],
+}
+_EMBEDDINGS = {"GPT-2": 2, "Llama 3.2 1B": 1}
+_NAMES = {FP32: "fp32", BF16: "bf16"}
+_TOY = flags.DEFINE_bool("toy", False, "Only try the benchmark out: tiny tensors, on the CPU.")
+
+
+def peer(path: str, **options: Any) -> Make:
+    """Makes the optimizer at `path`, which is imported only then."""
+    module, _, name = path.rpartition(".")
+    return lambda params: getattr(importlib.import_module(module), name)(params, **options)
+
+
+def hidden_matrices(model: str) -> Shapes:
+    return [shape for shape in MODELS[model][_EMBEDDINGS[model] :] if len(shape) == 2]
+
+
+def floor(shapes: Shapes, moved: float) -> float | None:
+    """The time to move that many bytes for each element, at the rate of a plain kernel."""
+    if _TOY.value:
+        return None
+    per_byte = adamw.floor("GPT-2", FP32) / (28 * sum(map(math.prod, MODELS["GPT-2"])))
+    return per_byte * moved * sum(map(math.prod, shapes))
+
+
+def race(shapes: Shapes, dtype: torch.dtype, rivals: Sequence[Make], error: float) -> list[Any]:
+    """Each rival's microseconds, if its first step is within a relative `error` of the first's."""
+    if _TOY.value:
+        shapes = [tuple(min(size, 96) // 4 for size in shape) for shape in shapes[:8]]
+    expected: list[Tensor] = []
+
+    def measure(make: Make) -> float:
+        params = adamw.make(shapes, dtype, "cpu" if _TOY.value else "cuda")
+        for param in params:
+            param.detach().zero_()  # So that the weights after a step are that step.
+        optimizer = make(params)
+        optimizer.step()
+        if isinstance(optimizer, optim.Optimizer) and not _TOY.value:
+            assert {part.route for part in optim.explain(optimizer)} == {"gpu"}, "not our kernels"
+        expected.append(torch.cat([param.detach().flatten()[:1000] for param in params]).float())
+        distance = (expected[-1] - expected[0]).norm() / expected[0].norm()
+        assert distance <= error, f"its first step is off by {distance:.1%}"
+        if _TOY.value:
+            return timing.wall_microseconds(optimizer.step, calls=1, runs=1)
+        return adamw.microseconds(optimizer.step)
+
+    return [contest.cell(f"rival {index}", measure, make) for index, make in enumerate(rivals)]
+
+
+def sgd_table() -> Rows:
+    yield "GPT-2, us a step", "floor", "ours", "peer", "ours / floor", "peer / ours"
+    shapes = MODELS["GPT-2"]
+    fused = functools.partial(peer, "torch.optim.SGD", fused=True)
+    cases = [
+        ("SGD, beside torch's fused", 3, optim.SGD, fused()),
+        ("with momentum", 5, functools.partial(optim.SGD, momentum=0.9), fused(momentum=0.9)),
+        ("Lion, beside bitsandbytes", 5, optim.Lion, peer("bitsandbytes.optim.Lion")),
+    ]
+    for name, accesses, *rivals in cases:
+        for dtype in (FP32, BF16):
+            least = floor(shapes, accesses * dtype.itemsize)
+            mine, theirs = race(shapes, dtype, rivals, error=0.02)
+            ratios = contest.ratio(mine, least), contest.ratio(theirs, mine)
+            yield f"{name}, {_NAMES[dtype]}", least, mine, theirs, *ratios
+
+
+def int8_table() -> Rows:
+    yield (
+        "AdamW, us a step",
+        "floor",
+        "ours",
+        "8-bit",
+        "FlashAdamW",
+        "bitsandbytes",
+        "8-bit / floor",
+    )
+    rivals = [
+        optim.AdamW,
+        functools.partial(optim.AdamW, state_dtype=torch.int8),
+        peer("flashoptim.FlashAdamW", master_weight_bits=None),
+        peer("bitsandbytes.optim.AdamW8bit"),
+    ]
+    for model, dtype in [("GPT-2", FP32), ("GPT-2", BF16), ("Llama 3.2 1B", BF16)]:
+        least = floor(MODELS[model], 3 * dtype.itemsize + 2 * 2.125)
+        times = race(MODELS[model], dtype, rivals, error=0.02)
+        yield f"{model}, {_NAMES[dtype]}", least, *times, contest.ratio(times[1], least)
+
+
+def muon_table() -> Rows:
+    yield "Muon on hidden matrices, us a step", "ours", "torch's", "torch's / ours"
+    for model in MODELS:
+        for dtype in (FP32, BF16):
+            rivals = [optim.Muon, peer("torch.optim.Muon")]
+            mine, theirs = race(hidden_matrices(model), dtype, rivals, error=0.1)
+            yield f"{model}, {_NAMES[dtype]}", mine, theirs, contest.ratio(theirs, mine)
+
+
+def tiles_table() -> Rows:
+    yield "8-bit AdamW on GPT-2, us a step", "fp32", "bf16"
+    rivals = [functools.partial(optim.AdamW, state_dtype=torch.int8)]
+    others = [(4096, 512, 128, 2), (4096, 256, 64, 1), (16384, 1024, 256, 4), (8192, 1024, 128, 2)]
+    for geometry in [update_kernel.QUANTIZED_GEOMETRY, *map(Geometry._make, others)]:
+        with mock.patch.object(update_kernel, "QUANTIZED_GEOMETRY", geometry):
+            yield geometry, *(race(MODELS["GPT-2"], dtype, rivals, 0)[0] for dtype in (FP32, BF16))
+
+
+def panels_table() -> Rows:
+    yield "Muon in bf16, us a step: panel rows, most panels, batch", *MODELS
+    usual = newton_schulz.PANEL_ROWS, newton_schulz.MOST_PANELS, matrix_batches.BATCH_ELEMENTS
+    others = [(512, 1, 1 << 27), (512, 2, 1 << 27), (256, 8, 1 << 27), (512, 4, 1 << 28)]
+    for rows, panels, batch in [usual, *others]:
+        with (
+            mock.patch.multiple(newton_schulz, PANEL_ROWS=rows, MOST_PANELS=panels),
+            mock.patch.object(matrix_batches, "BATCH_ELEMENTS", batch),
+        ):
+            times = [race(hidden_matrices(model), BF16, [optim.Muon], 0)[0] for model in MODELS]
+        yield f"{rows}, {panels}, {batch}", *times
+
+
+TABLES = {
+    "sgd": sgd_table,
+    "int8": int8_table,
+    "muon": muon_table,
+    "tiles": tiles_table,
+    "panels": panels_table,
+}
+_COMPARE = flags.DEFINE_list("compare", ["sgd", "int8", "muon"], "Which tables to print.")
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1 or not set(_COMPARE.value) <= set(TABLES):
+        raise app.UsageError(f"--compare takes some of {','.join(TABLES)}")
+    if not _TOY.value:
+        timing.require_gpu()
+    print(timing.machine())
+    for name in _COMPARE.value:
+        contest.cell(name, adamw.show, TABLES[name]())
+
+
+if __name__ == "__main__":
+    app.run(main)
