@@ -86,15 +86,15 @@ def sgd_table() -> Rows:
     yield "GPT-2, us a step", "floor", "ours", "peer", "ours / floor", "peer / ours"
     shapes = MODELS["GPT-2"]
     fused = functools.partial(peer, "torch.optim.SGD", fused=True)
-    cases = [
+    cases: list[tuple[str, int, Make, Make]] = [
         ("SGD, beside torch's fused", 3, optim.SGD, fused()),
         ("with momentum", 5, functools.partial(optim.SGD, momentum=0.9), fused(momentum=0.9)),
         ("Lion, beside bitsandbytes", 5, optim.Lion, peer("bitsandbytes.optim.Lion")),
     ]
-    for name, accesses, *rivals in cases:
+    for name, accesses, ours, other in cases:
         for dtype in (FP32, BF16):
             least = floor(shapes, accesses * dtype.itemsize)
-            mine, theirs = race(shapes, dtype, rivals, error=0.02)
+            mine, theirs = race(shapes, dtype, [ours, other], error=0.02)
             ratios = contest.ratio(mine, least), contest.ratio(theirs, mine)
             yield f"{name}, {_NAMES[dtype]}", least, mine, theirs, *ratios
 
@@ -109,7 +109,7 @@ def int8_table() -> Rows:
         "bitsandbytes",
         "8-bit / floor",
     )
-    rivals = [
+    rivals: list[Make] = [
         optim.AdamW,
         functools.partial(optim.AdamW, state_dtype=torch.int8),
         peer("flashoptim.FlashAdamW", master_weight_bits=None),
@@ -125,7 +125,7 @@ def muon_table() -> Rows:
     yield "Muon on hidden matrices, us a step", "ours", "torch's", "torch's / ours"
     for model in MODELS:
         for dtype in (FP32, BF16):
-            rivals = [optim.Muon, peer("torch.optim.Muon")]
+            rivals: list[Make] = [optim.Muon, peer("torch.optim.Muon")]
             mine, theirs = race(hidden_matrices(model), dtype, rivals, error=0.1)
             yield f"{model}, {_NAMES[dtype]}", mine, theirs, contest.ratio(theirs, mine)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,15 @@ from truefold.optim.rules.ops import Level, Value
 from truefold.optim.rules.program import Program, evaluate, is_neutral
 
 
+class _Call(NamedTuple):
+    """One of torch's operations, on slots. Those that are `spent` are not read again."""
+
+    function: Callable[..., Tensor]
+    reads: list[int]
+    writes: int
+    spent: list[int]
+
+
 class Schedule:
     """The calls of `program` at given scalars. What those make idle is left out."""
 
@@ -21,33 +30,48 @@ class Schedule:
         self._math = math
         self._scalars = evaluate(program.scalars, inputs)
         self._operands: dict[Value, list[Value]] = {}
-        self._outputs = {name: self._visit(value) for name, value in program.outputs.items()}
-        self._inputs = {v: str(v.detail) for v in self._operands if v.op == "input"}
-
+        outputs = {name: self._visit(value) for name, value in program.outputs.items()}
+        given_as = {str(value.detail): value for value in self._operands if value.op == "input"}
+        kept = {*outputs.values(), *(v for name, v in given_as.items() if name not in outputs)}
         last_reader = {arg: value for value, args in self._operands.items() for arg in args}
-        kept = {v for v, name in self._inputs.items() if name not in self._outputs}
-        kept |= set(self._outputs.values())
-        self._calls = []
+
+        # A run keeps its values in a list, where the scalars come after the tensors.
+        slot = {value: index for index, value in enumerate(self._operands)}
+        self._start: list[Any] = [None] * len(slot)
+        self._inputs = [(name, slot[value]) for name, value in given_as.items()]
+        self._calls: list[_Call] = []
+        homes = {value: name for name, value in given_as.items()}
         for value, args in self._operands.items():
-            if args:
-                spent = [a for a in args if a.level == Level.ELEMENT and last_reader[a] is value]
-                spent = [arg for arg in dict.fromkeys(spent) if arg not in kept]
-                in_place = args[0] in spent and args[0] not in args[1:]
-                self._calls.append((value, *self._call(value, args, in_place), spent))
+            if not args:
+                continue
+            spent = {arg for arg in args if arg in slot and last_reader[arg] is value} - kept
+            in_place = args[0] in spent and args[0] not in args[1:] and _has_aten_form(value, args)
+            if in_place and args[0] in homes:
+                homes[value] = homes[args[0]]
+            function, given = self._call(value, args, in_place)
+            reads = [slot[x] if isinstance(x, Value) else self._keep(x) for x in given]
+            self._calls.append(_Call(function, reads, slot[value], [slot[arg] for arg in spent]))
+        self._outputs = [(n, slot[v], homes.get(v, n) != n) for n, v in outputs.items()]
 
     def run(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The outputs. It may overwrite the tensors that are named as one, and no others.
 
         No output shares memory with any of `tensors`, unless it is the very one of its name.
         """
-        known = {value: tensors[name] for value, name in self._inputs.items()}
-        for value, call, args, spent in self._calls:
-            known[value] = call(*[known[a] if isinstance(a, Value) else a for a in args])
-            for arg in spent:
-                del known[arg]
-        homes = {id(tensor): name for name, tensor in tensors.items()}
-        results = {name: known[value] for name, value in self._outputs.items()}
-        return {n: x if homes.get(id(x), n) == n else x.clone() for n, x in results.items()}
+        known = self._start.copy()
+        for name, slot in self._inputs:
+            known[slot] = tensors[name]
+        for function, reads, writes, spent in self._calls:
+            known[writes] = function(*map(known.__getitem__, reads))
+            for slot in spent:
+                known[slot] = None
+        return {
+            name: known[at].clone() if astray else known[at] for name, at, astray in self._outputs
+        }
+
+    def _keep(self, scalar: object) -> int:
+        self._start.append(scalar)
+        return len(self._start) - 1
 
     def _visit(self, value: Value) -> Value:
         """What `value` comes to. That is then in `_operands`, after all that it needs."""
@@ -69,7 +93,7 @@ class Schedule:
         given = [_rounded(each, self._math) for each in given]
         if value.op == "where":
             return self._where, given
-        if forms.aten is None or args[0].level != Level.ELEMENT:
+        if forms.aten is None or not _has_aten_form(value, args):
             return forms.plain, given
         # torch would wrap each of these numbers in a new tensor at every use.
         for index, each in enumerate(given):
@@ -85,6 +109,10 @@ class Schedule:
             condition = model.new_full((), condition, dtype=torch.bool)
         chosen: Tensor = FORMS["where"].plain(condition, x, y)
         return chosen.to(self._math)
+
+
+def _has_aten_form(value: Value, args: list[Value]) -> bool:
+    return FORMS[value.op].aten is not None and args[0].level == Level.ELEMENT
 
 
 def _rounded(operand: Any, math: torch.dtype) -> Any:

@@ -54,7 +54,8 @@ class AtenUpdate:
         variant = self._variant
         self._program = trace(variant.rule, variant.moments, variant.phase, unfused=True)
         self._fused = variant.rule.fused if all(map(fused.is_fusable, infos)) else None
-        self._in_place = set(variant.tensors().values()) == {variant.math} and not infos[0].obstacle
+        self._dtypes = variant.tensors()
+        self._in_place = set(self._dtypes.values()) == {variant.math} and not infos[0].obstacle
         self._on_host = is_host(self._device) and not any(info.obstacle for info in infos)
 
     def unscale(self, operands: Operands, grad_scale: Tensor) -> None:
@@ -119,8 +120,9 @@ class AtenUpdate:
         self, info: ParamInfo, entry: Entry, schedule: Schedule, skipped: Tensor | None
     ) -> None:
         variant = self._variant
-        tensors = {name: _as_real(entry[name]) for name in variant.tensors()}
-        model = _as_real(entry["param"])
+        if entry["param"].is_complex():
+            entry = {name: _as_real(tensor) for name, tensor in entry.items()}
+        model, tensors = entry["param"], {name: entry[name] for name in self._dtypes}
         if variant.quantized:
             for index, blocks in quantization.pieces(model.shape, _piece_size(self._device)):
                 piece = {name: tensor[index] for name, tensor in tensors.items()}
@@ -157,7 +159,7 @@ class AtenUpdate:
                 value = torch.where(skipped, target, value.to(target.dtype))
             target.copy_(value)
 
-        wide = {name: load(name) for name in variant.tensors()}
+        wide = {name: load(name) for name in self._dtypes}
         if variant.rounding == "kahan":
             wide["param"].add_(wide["compensation"])
         results = schedule.run(wide)

@@ -29,8 +29,10 @@ class Forms(NamedTuple):
 
 
 def _method(name: str) -> Callable[..., Any]:
+    names = (name, f"{name}_")
+
     def call(in_place: bool, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return getattr(x, name + "_" * in_place)(*args, **kwargs)
+        return getattr(x, names[in_place])(*args, **kwargs)
 
     return call
 
