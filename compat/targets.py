@@ -13,7 +13,7 @@ _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _LEAST_SHARED_KIB = 99
 
 # The first Linux driver of each major release of CUDA.
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_FIRST_DRIVER = {12: 525, 13: 580}
 
 # Instructions that need an `a` target, such as sm_90a, and so exist on one chip alone.
 _ONE_CHIP = re.compile(
@@ -45,7 +45,7 @@ def takes_cubin(card: str, built: str) -> bool:
 
 
 def cuda_release(ptx: str) -> tuple[int, int]:
-    """The CUDA whose assembler made a kernel, and which a driver needs to compile its PTX."""
+    """The release of CUDA that a driver needs to compile `ptx`."""
     found = re.search(r"^\.version (\d+)\.(\d+)", ptx, re.MULTILINE)
     if found is None:
         raise ValueError("the PTX states no version")
@@ -64,11 +64,13 @@ def obstacle(binary: Binary, card: str, driver: int) -> str | None:
     (major, minor), supported = cuda_release(binary.ptx), (driver // 1000, driver % 1000 // 10)
     too_old = "but the driver supports only CUDA {}.{}".format(*supported)
     if takes_cubin(card, binary.arch):
-        # Any driver of the same major release loads a cubin.
+        # Any driver of the same major release loads a cubin. Triton 2.0.0 writes CUDA 11's PTX,
+        # but like every Triton, it assembles with CUDA 12 or later.
+        major = max(major, 12)
         if supported[0] >= major:
             return None
         first = _FIRST_DRIVER.get(major, f"for CUDA {major}")
-        return f"{built} by CUDA {major}.{minor}, which needs driver {first} or later, {too_old}"
+        return f"{built} by CUDA {major}, which needs driver {first} or later, {too_old}"
     if instruction := one_chip_instruction(binary.ptx):
         return f"{built} with {instruction}, which {card} lacks"
     if supported < (major, minor):

@@ -239,7 +239,12 @@ def test_a_channels_last_input_to_a_model_that_flattens():
     "build",
     [
         lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
-        lambda: nn.LSTM(8, 4, batch_first=True),
+        pytest.param(
+            lambda: nn.LSTM(8, 4, batch_first=True),
+            marks=pytest.mark.skipif(
+                not versions.torch_at_least("2.11"), reason="this torch cannot export an LSTM"
+            ),
+        ),
         lambda: nn.Sequential(nn.GroupNorm(1, 5), nn.Upsample(scale_factor=2), nn.AvgPool1d(3)),
         lambda: nn.utils.parametrizations.weight_norm(nn.ConvTranspose1d(5, 2, 3)),
     ],

@@ -50,7 +50,7 @@ def check_compiled(device, backend):
     compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
     for number, sizes in enumerate([(3, 5), (4, 9)]):
         args = example(device, *sizes)
-        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+        with torch._dynamo.config.patch(error_on_recompile=number > 0):
             found, expected = compiled(*args), theirs(*args)
         grads = [torch.autograd.grad(each[0], args[0]) for each in (found, expected)]
         torch.testing.assert_close((found, grads[0]), (expected, grads[1]))
