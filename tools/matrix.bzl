@@ -126,7 +126,7 @@ LEGS = {
     "torch2_4": {
         "base": "torch2_4",
         "overlay": [],
-        "tests": _BRIEF + ["backends/test_file", "reductions/test_transforms", "symshape/test_torch"],
+        "tests": _BRIEF + ["backends/test_file", "symshape/test_torch"],
     },
     "torch2_9": {
         "base": "torch2_9",

@@ -11,6 +11,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from truefold.compat.versions import torch_at_least
+
+# Dynamo 2.4 breaks the graph at our checks, and fills in `torch.return_types` wrongly.
+DYNAMO_TRACES_OPERATORS = torch_at_least("2.9")
+
 _C: Any = torch._C
 _AUTOCAST_BY_DEVICE = hasattr(torch, "get_autocast_dtype")
 are_transforms_active = _C._are_functorch_transforms_active

@@ -19,7 +19,9 @@ def may_call_operators(*tensors: Tensor | None) -> bool:
 
     torch.export gets torch's own operators, so that an exported program runs without truefold.
     """
-    if not AVAILABLE or dispatch.are_transforms_active() or dispatch.is_exporting():
+    if not (AVAILABLE and dispatch.DYNAMO_TRACES_OPERATORS):
+        return False
+    if dispatch.are_transforms_active() or dispatch.is_exporting():
         return False
     return all(t is None or type(t) in eligibility.PLAIN or dispatch.is_fake(t) for t in tensors)
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.harness.process import run_python
 from tests.integration.checkout import LEGS, ROOT, pins_of
-from truefold import backends, reductions, symshape
+from truefold import backends, compat, reductions, symshape
 from truefold.compat import versions
 from truefold.symshape import torch_bridge
 
@@ -92,6 +92,28 @@ def test_a_feature_works_from_its_release_and_names_that_release_before(feature,
     else:
         with pytest.raises(RuntimeError, match=f"torch {release} or later"):
             CLAIMS[feature](tmp_path)
+
+
+@pytest.mark.skipif(not versions.torch_at_least("2.4"), reason="torch 2.0 has no Dynamo for 3.11")
+def test_a_compiled_graph_gives_torchs_results_and_from_its_release_holds_operators(monkeypatch):
+    def ours(x, target):
+        top, loss = (reductions, reductions) if claimed else (torch, torch.nn.functional)
+        best = reductions.max(x, dim=1).values + top.topk(x, 2).values[:, 1]
+        return best + loss.cross_entropy(x, target)
+
+    def backend(graph, inputs):
+        called.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    feature = "reductions, losses, `topk` and `sample` as operators in a compiled graph"
+    claimed, called = versions.torch_at_least(first_release(feature)), set()
+    x, target = torch.randn(3, 5), torch.tensor([0, 4, 2])
+    expected = x.amax(1) + x.topk(2).values[:, 1] + torch.nn.functional.cross_entropy(x, target)
+    compiled = torch.compile(ours, backend=backend, fullgraph=True)
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # So that a graph on the CPU calls the operators.
+    with compat.override(triton=False):
+        torch.testing.assert_close(compiled(x, target), expected)
+    assert ("truefold.reduce" in called) == claimed
 
 
 def test_doctor_runs_on_every_torch():

@@ -8,10 +8,10 @@ from tests.harness.depth import DEEP
 from tests.reductions.checks import assert_equal, in_torch, on_kernel, tensors_of
 from tests.reductions.examples import top2, welford
 from truefold import compat, reductions
-from truefold.compat import routes
+from truefold.compat import routes, versions
 from truefold.reductions.eager import plan_cache
 
-needs_custom_ops = pytest.mark.skipif(not compat.features().custom_ops, reason="needs torch 2.4")
+needs_custom_ops = pytest.mark.skipif(not versions.torch_at_least("2.9"), reason="needs torch 2.9")
 needs_override = pytest.mark.skipif(not compat.features().aten_override, reason="needs torch 2.9")
 
 rms = reductions.fuse(lambda x: x * x.square().mean(-1, keepdim=True).rsqrt())
