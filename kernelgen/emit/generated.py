@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truefold.compat.kernel import KernelSource
 from truefold.kernelgen.emit.addressing import Addresser, Argument
@@ -39,3 +39,15 @@ def finish(name: str, comment: str, at: Addresser, helpers: Sequence[str] = ()) 
     functions = [*helpers, "\n".join([head, *body, *at.writer.lines])]
     text = f"# {comment}\n" + "\n\n\n".join(functions) + "\n"
     return Generated(KernelSource(name, text, params, at.tile.warps), arguments, at.tile.rows)
+
+
+def finish_sweep(
+    name: str, at: Addresser, helpers: Sequence[str], number: int, count: int
+) -> Generated:
+    """Like `finish`, for number `number` of the `count` kernels that sweep the same rows."""
+    tile = at.tile
+    span = tile.lanes * tile.unroll
+    sizes = f"rows of any length, {span} at a time" if tile.looped else f"rows of up to {span}"
+    part = f", kernel {number + 1} of {count}" if count > 1 else ""
+    done = finish(name, f"{name}{part}: {sizes}; {tile.rows} to a program.", at, helpers)
+    return replace(done, source=replace(done.source, leads=number + 1 < count, follows=number > 0))

@@ -17,7 +17,7 @@ from truefold.kernelgen.emit import partials
 from truefold.kernelgen.emit.addressing import ALWAYS, Addresser, Place, Reach
 from truefold.kernelgen.emit.evaluator import Evaluator
 from truefold.kernelgen.emit.folding import Folder
-from truefold.kernelgen.emit.generated import Generated, finish
+from truefold.kernelgen.emit.generated import Generated, finish_sweep
 from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier
 from truefold.kernelgen.ir.computation import Store, roots_of
 from truefold.kernelgen.ir.expression import Node, apply, cast, const
@@ -113,14 +113,8 @@ class RowKernel:
 
     def finish(self, number: int, count: int) -> Generated:
         """The kernel, which is number `number` of `count`."""
-        tile = self._tile
-        span = tile.lanes * tile.unroll
-        sizes = f"rows of any length, {span} at a time" if tile.looped else f"rows of up to {span}"
-        part = f", kernel {number + 1} of {count}" if count > 1 else ""
-        comment = f"{self._name}{part}: {sizes}; {tile.rows} to a program."
-        done = finish(self._name, comment, self._at, self._folder.helpers)
-        source = replace(done.source, leads=number + 1 < count, follows=number > 0)
-        return replace(done, source=source, per_split=self._per_split)
+        done = finish_sweep(self._name, self._at, self._folder.helpers, number, count)
+        return replace(done, per_split=self._per_split)
 
     def _prepare(self, values: Sequence[Node], stores: Sequence[Store], policy: str) -> None:
         self._at.prepare(store.access for store in stores)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,9 @@ from truefold.compat.kernel import Grid, KernelSource
 from truefold.kernelgen.emit.addressing import Argument
 from truefold.kernelgen.emit.generated import Generated
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
+from truefold.kernelgen.ir.expression import Node
+from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
 
 
@@ -37,6 +40,24 @@ class Plan:
     outputs: tuple[TensorSpec, ...]
     scratch_bytes: int
     launches: tuple[Launch, ...]
+
+
+def plan_splits(
+    layout: Layout, tile: Tile, splits: int, fields: Iterable[Node]
+) -> tuple[dict[str, int], list[int]]:
+    """Shares a row's steps among at most `splits` programs, each of which leaves these `fields`.
+
+    Returns `launch_of`'s `named` and `partials`. The last of those is the size of the scratch.
+    """
+    named, offsets = {"splits": 1}, [0]
+    if tile.split:
+        steps = ceil_div(layout.length, tile.lanes * tile.unroll)
+        named["steps"] = ceil_div(steps, splits)
+        named["splits"] = ceil_div(steps, named["steps"])
+        for field in fields:
+            section = layout.rows * named["splits"] * ITEM_BYTES[field.dtype]
+            offsets.append(offsets[-1] + ceil_div(section, 16) * 16)
+    return named, offsets
 
 
 def launch_of(

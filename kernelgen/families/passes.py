@@ -16,7 +16,6 @@ from truefold.kernelgen.ir.computation import (
     Computation,
     Region,
     Store,
-    TensorSpec,
     roots_of,
 )
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, const, substitute, walk
@@ -108,12 +107,8 @@ class _Cutter:
 
     def _load(self, value: Node) -> tuple[Node, int]:
         if value not in self._stored:
-            whole = self._whole
-            axes = sorted(whole.real(whole.axes_under([value])[value]))
-            spec = TensorSpec.contiguous([whole.sizes[axis] for axis in axes], value.dtype)
-            buffer, strides = whole.add_output(spec), whole.strides_over(axes)
-            level = self.place(Store(whole.access(buffer, strides), value))
-            self._stored[value] = whole.load(buffer, strides), level
+            store, load = self._whole.temporary(value)
+            self._stored[value] = load, self.place(store)
         return self._stored[value]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from truefold.kernelgen.emit import row_kernel
 from truefold.kernelgen.emit.expanding import Flags, flags_in_force
-from truefold.kernelgen.families.launches import Plan, launch_of
+from truefold.kernelgen.families.launches import Plan, launch_of, plan_splits
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
 from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, partial_states, stages
 from truefold.kernelgen.tiling import forcing
@@ -16,17 +16,11 @@ from truefold.kernelgen.tiling.operands import spec_of
 def plan(computation: Computation, processors: int) -> Plan:
     flags, layout = flags_in_force(), lay_out(computation)
     tile, splits = forcing.choose(layout, _workload(computation, layout, flags), processors)
-    named, offsets = {}, [0]
-    if tile.split:
-        steps = ceil_div(layout.length, tile.lanes * tile.unroll)
-        named["steps"] = ceil_div(steps, splits)
-        named["splits"] = splits = ceil_div(steps, named["steps"])
-        for fold, field in partial_states(computation.stores):
-            section = layout.rows * splits * ITEM_BYTES[fold.args[field].dtype]
-            offsets.append(offsets[-1] + ceil_div(section, 16) * 16)
+    fields = (fold.args[field] for fold, field in partial_states(computation.stores))
+    named, offsets = plan_splits(layout, tile, splits, fields)
     launches = []
     for kernel in row_kernel.generate(spec_of(computation, layout, tile, flags)):
-        grid = (ceil_div(layout.rows, kernel.rows), splits if kernel.per_split else 1, 1)
+        grid = (ceil_div(layout.rows, kernel.rows), named["splits"] if kernel.per_split else 1, 1)
         launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
     return Plan(tile.schedule, tuple(computation.outputs), offsets[-1], tuple(launches))
 

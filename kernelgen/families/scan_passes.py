@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from truefold.kernelgen.ir.computation import Axes, Computation, Store, TensorSpec
+from truefold.kernelgen.ir.computation import Axes, Computation, Store
 from truefold.kernelgen.ir.expression import Node, substitute, walk
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.scans import is_scan
@@ -106,12 +106,8 @@ class _Cutter:
 
     def _load(self, field: Node) -> tuple[Node, int]:
         if field not in self._stored:
-            whole = self._whole
-            axes = sorted(whole.real(whole.axes_under([field])[field]))
-            spec = TensorSpec.contiguous([whole.sizes[axis] for axis in axes], field.dtype)
-            buffer, strides = whole.add_output(spec), whole.strides_over(axes)
-            level = self.place(Store(whole.access(buffer, strides), field))
-            self._stored[field] = whole.load(buffer, strides), level
+            store, load = self._whole.temporary(field)
+            self._stored[field] = load, self.place(store)
         return self._stored[field]
 
 

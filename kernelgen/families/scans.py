@@ -10,7 +10,7 @@ from truefold.kernelgen.emit.expanding import flags_in_force
 from truefold.kernelgen.emit.scan_kernel import scans_under
 from truefold.kernelgen.families import scan_passes
 from truefold.kernelgen.families.chaining import chained
-from truefold.kernelgen.families.launches import Plan, launch_of
+from truefold.kernelgen.families.launches import Plan, launch_of, plan_splits
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
 from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.opcodes import Op
@@ -54,22 +54,11 @@ def _one_pass(computation: Computation, processors: int) -> Plan:
         ),
     )
     tile, splits = scan_tiles.choose(layout, work, processors)
-    named, offsets = {}, [0]
-    if tile.split:
-        steps = ceil_div(layout.length, tile.lanes * tile.unroll)
-        named["steps"] = ceil_div(steps, splits)
-        named["splits"] = splits = ceil_div(steps, named["steps"])
-        for field in fields:
-            section = layout.rows * splits * ITEM_BYTES[field.dtype]
-            offsets.append(offsets[-1] + ceil_div(section, 16) * 16)
+    named, offsets = plan_splits(layout, tile, splits, fields)
     kernels, launches = scan_kernel.generate(spec_of(computation, layout, tile, flags)), []
     for kernel in kernels:
         # No split follows the last, so its total is not needed.
-        grid = (
-            ceil_div(layout.rows, tile.rows),
-            splits if kernel is kernels[-1] else splits - 1,
-            1,
-        )
+        grid = (ceil_div(layout.rows, tile.rows), named["splits"] - (kernel is not kernels[-1]), 1)
         launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
     schedule = scan_kernel.schedule_of(tile)
     return Plan(schedule, tuple(computation.outputs), offsets[-1], tuple(launches))

@@ -15,7 +15,7 @@ from truefold.kernelgen.families import top_k
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Plan, launch_of
 from truefold.kernelgen.families.top_k import Planner, Slots, Writes
-from truefold.kernelgen.ir.computation import Axes, Computation, Store, TensorSpec, roots_of
+from truefold.kernelgen.ir.computation import Axes, Computation, Store, roots_of
 from truefold.kernelgen.ir.expression import Node, substitute, walk
 from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.monoids import fields_of
@@ -93,14 +93,9 @@ class _Cutter:
     def _hoist(self, fields: Sequence[Node]) -> None:
         """Has an earlier kernel leave `fields` in temporaries, for all their readers."""
         whole, loads, stores = self._whole, {}, []
-        under = whole.axes_under(fields)
         for field in fields:
-            axes = sorted(whole.real(under[field]))
-            buffer = whole.add_output(
-                TensorSpec.contiguous([whole.sizes[a] for a in axes], field.dtype)
-            )
-            stores.append(Store(whole.access(buffer, whole.strides_over(axes)), field))
-            loads[field] = whole.load(buffer, whole.strides_over(axes))
+            store, loads[field] = whole.temporary(field)
+            stores.append(store)
         self._plans.append(self._planner(self._remaining(stores)))
         self._replace(loads)
 

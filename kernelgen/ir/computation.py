@@ -261,6 +261,13 @@ class Computation:
         self.outputs.append(spec)
         return len(self.inputs) + len(self.outputs) - 1
 
+    def temporary(self, value: Node) -> tuple[Store, Node]:
+        """Adds an output to keep `value` in, and returns the store to it and the load from it."""
+        axes = sorted(self.real(self.axes_under([value])[value]))
+        spec = TensorSpec.contiguous([self.sizes[axis] for axis in axes], value.dtype)
+        buffer, strides = self.add_output(spec), self.strides_over(axes)
+        return Store(self.access(buffer, strides), value), self.load(buffer, strides)
+
     def write(
         self,
         buffer: int,

@@ -98,8 +98,8 @@ def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
     if layout.length > 32 and layout.known(layout.kept[0].size * layout.item_bytes < _SECTOR_BYTES):
         # Neighbouring lanes share a sector, so they must be stored together.
         rows = row_block(layout, 4)
-        tile = Tile(rows, 2 * _WARP * work.per_thread // rows, 1, 2, 1, True, looped=True)
-        return _split(tile, layout, processors)
+        narrow = Tile(rows, 2 * _WARP * work.per_thread // rows, 1, 2, 1, True, looped=True)
+        return _split(narrow, layout, processors)
     if layout.length <= 32 or layout.rows >= 256 * processors * vector:
         # There are columns enough for each thread to walk its own.
         return Tile(128 * max(vector, 2), 1, unroll, 4, vector, across_rows=True, looped=True), 1
