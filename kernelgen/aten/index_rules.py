@@ -85,7 +85,9 @@ def _index(call: AtenCall) -> list[Lazy]:
     rank = len(call.sizes) - (len(x.sizes) - len(dims))
     # As in NumPy, the indices' dims go first unless the indexed ones are neighbours.
     start = dims[0] if dims[-1] - dims[0] < len(dims) else 0
-    call.check_broadcast([given[dim] for dim in dims], call.sizes[start : start + rank])
+    call.check_broadcast(
+        [each for each in given if each is not None], call.sizes[start : start + rank]
+    )
     others = (dim for dim in range(len(call.sizes)) if not start <= dim < start + rank)
     picks = [next(others) if each is None else (each, slice(start, start + rank)) for each in given]
     return [_gathered(call, x, picks, wraps=True)]

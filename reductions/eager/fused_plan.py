@@ -50,7 +50,8 @@ class FusedPlan:
         if self._differentiable:
             outputs = _Differentiated.apply(self, function, *tensors)  # type: ignore[no-untyped-call]
         else:
-            outputs = self.runners[-1](*map(Tensor.data_ptr, self.buffers(tensors)))
+            buffers = self.buffers(tensors)  # Held, so that their addresses stay theirs.
+            outputs = self.runners[-1](*map(Tensor.data_ptr, buffers))
         if self.traced.is_one_output:
             return outputs[0]
         results = [each.taken(tensors, outputs) for each in self.traced.results]

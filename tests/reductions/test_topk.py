@@ -141,10 +141,16 @@ def test_fused_with_its_neighbours(kernel_device, monkeypatch, function):
 
 
 def test_fuse_names_a_top_k_that_it_cannot_take():
-    x = torch.randn(2, 600)
-    for function in (lambda x: x.topk(MAX_K + 1), lambda x: x.topk(6).values.sin().topk(2)):
-        with pytest.raises(reductions.NotFusable, match="cannot fuse topk"):
-            reductions.fuse(function)(x)
+    with pytest.raises(reductions.NotFusable, match="cannot fuse topk"):
+        reductions.fuse(lambda x: x.topk(MAX_K + 1))(torch.randn(2, 600))
+
+
+def test_what_one_kernel_stores_for_the_next_outlives_it(kernel_device):
+    def twice(x):
+        return tuple(x.topk(6).values.sin().topk(2))
+
+    x = torch.randn(2, 600, generator=torch.Generator().manual_seed(0)).to(kernel_device)
+    torch.testing.assert_close(on_kernel(reductions.fuse(twice), x), twice(x))
 
 
 def test_a_fused_long_row_ranks_the_rounded_values(kernel_device):
