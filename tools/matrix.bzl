@@ -99,11 +99,10 @@ _REDUCTIONS_IN_TORCH = [
     "reductions/test_transforms",
 ]
 
-_REDUCTIONS_INTERPRETED = [
+_INTERPRETED = [
     "compat/test_launch",
+    "optim/test_step",
     "reductions/test_cases",
-    "reductions/test_cross_entropy",
-    "reductions/test_properties",
 ]
 
 # `overlay` is installed on top of the base. `tests` are path prefixes under tests/.
@@ -136,11 +135,12 @@ LEGS = {
     "torch2_11": {
         "base": "torch2_11",
         "overlay": [],
-        "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + [
+        "tests": _COMPILE_TESTS + _INTERPRETED + [
             "frameguard",
+            "integration/test_claims",
             "kernelgen/test_autograd",
             "optim/test_interface",
-            "optim/test_step",
+            "reductions/test_cross_entropy",
             "reductions/test_fuse",
             "reductions/test_transforms",
         ],
@@ -148,7 +148,14 @@ LEGS = {
     "no_triton": {
         "base": "torch2_13",
         "overlay": [],
-        "tests": _EVERY_LEG + _REDUCTIONS_IN_TORCH + ["compat", "optim/test_interface", "optim/test_step"],
+        "tests": [
+            "compat",
+            "integration/test_claims",
+            "integration/test_leg",
+            "optim/test_step",
+            "reductions/test_fuse",
+            "reductions/test_torch_parity",
+        ],
     },
     "triton2_1": {
         "base": "torch2_0",
@@ -158,12 +165,12 @@ LEGS = {
     "triton2_3": {
         "base": "torch2_0",
         "overlay": ["triton==2.3.1"],
-        "tests": _COMPILE_TESTS,
+        "tests": _EVERY_LEG + ["kernelgen/test_compile", "optim/test_compile"],
     },
     "triton3_2": {
         "base": "torch2_13",
         "overlay": ["triton==3.2.0", "numpy<2.4"],
-        "tests": _COMPILE_TESTS + _REDUCTIONS_INTERPRETED + ["optim/test_step", "reductions/test_define"],
+        "tests": _COMPILE_TESTS + _INTERPRETED,
     },
     "torch2_14": {
         "base": "torch2_14",

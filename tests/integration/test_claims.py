@@ -1,5 +1,5 @@
 """Each row of docs/support.md's "What needs which torch": it works from the release that it
-names, and before that does what the row says. The briefest legs of the matrix run this."""
+names, and before that does what the row says. A leg for each torch of the matrix runs this."""
 
 import re
 
