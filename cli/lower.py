@@ -67,7 +67,7 @@ def _lower_model(
     with progress.stage(f"reading {name}"):
         from truefold import hf  # It imports transformers.
 
-        model, tokenizer = hf.load_pretrained(name, dtype=dtype and getattr(torch, dtype))
+        model, tokenizer = hf.load_pretrained(name, getattr(torch, dtype) if dtype else None)
     with progress.stage(f"lowering to {backend}"):
         return hf.lower(model, tokenizer, backend=backend, compile_spec=spec, **sizes)
 

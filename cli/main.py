@@ -42,6 +42,14 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=description)
         added.add_argument("--json", action="store_true", help="print the report as JSON")
         added.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        added.add_argument(
+            "--import",
+            action="append",
+            default=[],
+            dest="imports",
+            metavar="MODULE",
+            help="import it first, for the custom operators or classes that it defines",
+        )
         return added
 
     command("doctor", "show the versions, flags and GPUs, and the route that each library takes")
@@ -123,6 +131,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
 def _execute(options: argparse.Namespace) -> int:
     progress = display.Progress(None if options.quiet else sys.stderr)
     try:
+        for name in options.imports:
+            importlib.import_module(name)
         # Each command imports what it needs, so --help is instant and `run` has no compiler.
         module: Any = importlib.import_module(f"truefold.cli.{options.command}")
         report = module.run(options, progress)

@@ -233,3 +233,27 @@ def test_generate_streams_text_and_refuses_bad_prompts(truefold, tmp_path, monke
     ]:
         status, out, err = truefold(f"generate {file}", *words)
         assert (status, out) == (1, "") and cause in err
+
+
+def test_a_custom_operator_is_imported_and_allowed_by_name(truefold, tmp_path, monkeypatch):
+    (tmp_path / "cli_halving.py").write_text(
+        "import torch\n"
+        "@torch.library.custom_op('cli_halving::half', mutates_args=())\n"
+        "def half(x: torch.Tensor) -> torch.Tensor: return x / 2\n"
+        "half.register_fake(torch.empty_like)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "No module named 'cli_absent'" in truefold("inspect model.tfold --import cli_absent")[2]
+    assert truefold("inspect model.tfold --import cli_halving")[0] == 0
+
+    class Halving(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.cli_halving.half(x)
+
+    program = torch.export.export(Halving(), (torch.ones(6, 3),))
+    backends.lower(program, "reference").save(tmp_path / "m.tfold")
+    line = f"run {tmp_path}/m.tfold -i few.safetensors -o {tmp_path}/out"
+    assert "not allowed: ['cli_halving::half']" in truefold(line)[2]
+    assert truefold(f"{line} --allow-operator cli_halving::half")[0] == 0
+    given, result = map(safetensors.torch.load_file, ["few.safetensors", tmp_path / "out"])
+    assert torch.equal(result["output"], given["x"] / 2)

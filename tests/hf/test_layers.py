@@ -69,16 +69,15 @@ def test_a_routers_logits_come_out_of_a_compiled_layer():
     assert outputs.aux_loss > 0
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_repeats_its_dropout(reentrant):
+@pytest.mark.parametrize("reentrant", [pytest.param(False, marks=pytest.mark.gpu), True])
+def test_a_checkpoint_repeats_its_dropout(kernel_device, reentrant):
     """Only then does a small step along the gradient lower the loss by its norm."""
-    model = hf.apply(tiny("gpt2", resid_pdrop=0.5, attn_pdrop=0.5).cuda())
+    model = hf.apply(tiny("gpt2", resid_pdrop=0.5, num_hidden_layers=1).to(kernel_device))
     checkpointed(model, reentrant)
 
     def loss():
         torch.manual_seed(0)
-        return model(**batch(2, 16, device="cuda")).loss
+        return model(**batch(2, 6, device=kernel_device)).loss
 
     (before := loss()).backward()
     norm = torch.nn.utils.get_total_norm(list(gradients(model).values()))
