@@ -21,6 +21,7 @@ from truefold.backends.compiler.jit.passes import (
     decompositions,
     dropout,
     head,
+    one_hot,
     products,
 )
 from truefold.backends.compiler.jit.program import AtenProgram, Program
@@ -82,6 +83,7 @@ class _Compilation:
         aot_autograd.merge_equal_calls(module)
         self._notes += attention.drop_masks(module)
         if self._fuses:
+            one_hot.sum_in_closed_form(module.graph)
             products.pad_odd_products(module.graph)
             channels_last.convolve_channels_last(module.graph)
         module.graph.eliminate_dead_code()

@@ -21,7 +21,7 @@ def both_passes(function, *args):
 
 def assert_same(function, *args, fast=None, tolerance=1e-4):
     """Checks values, strides and gradients against eager's, and returns the explanation."""
-    fast = fast or compiled(function)
+    fast = compiled(function) if fast is None else fast
     got, expected = both_passes(fast, *args), both_passes(function, *args)
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     assert [y.stride() for y in got[0]] == [y.stride() for y in expected[0]]

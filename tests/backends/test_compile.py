@@ -376,3 +376,38 @@ def test_a_norms_backward_pass_reads_its_rows_once(kernel_device, monkeypatch, l
     assert_same(function, x, weight)
     # The last launch adds up the partial sums of the weight's gradient.
     assert [len(plan.launches) for plan in plans] == [1, 2]
+
+
+NORMS = {
+    "frozen batch": lambda x, w: F.batch_norm(x, w.detach(), w.detach().exp(), w, w),
+    "group": lambda x, w: F.group_norm(x, 2, w, w),
+    "instance": lambda x, w: F.instance_norm(x, weight=w),
+    "rms": lambda x, w: F.rms_norm(x, [4], w),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_fuses_in_both_passes(kernel_device, name):
+    x, weight = torch.randn(2, 4, 4, device=kernel_device), torch.randn(4, device=kernel_device)
+    assert not left(assert_same(NORMS[name], x, weight))
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_an_input_that_is_changed_is_not_saved(kernel_device, has_gradient):
+    def function(x, weight):
+        result = (x.clone() * weight).sin()
+        x.mul_(2)
+        return result
+
+    def through(inner):
+        return lambda x, weight: inner(x * 1 if has_gradient else x.detach() * 1, weight)
+
+    operands = torch.randn(2, 3, device=kernel_device)
+    assert_same(through(function), *operands, fast=through(compiled(function)))
+
+
+def test_a_cross_entropys_backward_pass_is_pointwise(kernel_device):
+    target = torch.tensor([1, -100, 4], device=kernel_device)
+    weight, x = torch.rand(5, device=kernel_device), torch.randn(3, 5, device=kernel_device)
+    found = assert_same(lambda x: F.cross_entropy(x, target, weight), x)
+    assert not [row for row in found.graphs[1].kernels if "sum" in row.operations]

@@ -7,12 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from tests.backends import architectures
 from tests.backends.compiling import compiled, notes
 from truefold import backends
 from truefold.backends.compiler.jit import recording, replay
+from truefold.backends.compiler.jit.program import Program
 
 
 class RerunGraph:
@@ -207,3 +209,17 @@ def test_a_real_model_trains_as_in_the_default_mode(kernel_device, replays, name
         curves.append(losses)
     torch.testing.assert_close(*curves, rtol=0.01, atol=0.01)
     assert len(replays) == 10
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * torch.tensor(2.0).sqrt(), None),
+        (lambda x: x * torch.rand(()), "rand works on the cpu"),
+        (lambda x: x * torch.ones(()).to(x.device), "it copies a tensor from the CPU"),
+        (lambda x: x.nonzero(), "nonzero makes the host wait for the GPU"),
+    ],
+)
+def test_only_constants_may_be_on_the_host(function, reason):
+    module = make_fx(function, tracing_mode="symbolic")(x := torch.empty(3, device="meta"))
+    assert Program(module, x.device).uncapturable == reason

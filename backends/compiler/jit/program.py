@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import operator
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -15,13 +14,12 @@ from torch.fx import Graph, GraphModule
 from truefold import symshape
 from truefold.backends.compiler.fusion import matmul_passes, pipeline
 from truefold.backends.compiler.graph.sizes import Sizes
-from truefold.backends.compiler.jit import kernels, report
+from truefold.backends.compiler.jit import capturable, kernels, report
 from truefold.backends.compiler.jit.layouts import TracedLayouts
-from truefold.backends.compiler.jit.passes import attention, batching, cleanup, ordering
+from truefold.backends.compiler.jit.passes import batching, cleanup, ordering
 from truefold.backends.compiler.jit.writer import FusedWriter, Writer
 from truefold.backends.runtime.program.symbols import Symbols
 from truefold.compat.torch_internals.calls import aten_calls
-from truefold.compat.torch_internals.graphs import export
 from truefold.symshape import torch_bridge
 
 _REMEMBERED_SIZES = 1024
@@ -73,7 +71,7 @@ class Program:
             for each, count in launches.items()
         ]
         self.left = report.left_to_aten(writer.called, fusion.why)
-        self.uncapturable = _uncapturable(graph, sizes, device)
+        self.uncapturable = capturable.obstacle(graph, sizes, device)
 
     def key(self, inputs: Sequence[Any]) -> Hashable:
         """Equal for calls with the same sizes."""
@@ -104,30 +102,3 @@ def _prepare(graph: Graph, sizes: Sizes, device: torch.device) -> None:
     batching.batch_casts(graph, device)
     batching.batch_updates(graph)
     pipeline.detach_numbers(graph, sizes)
-
-
-def _uncapturable(graph: Graph, sizes: Sizes, device: torch.device) -> str | None:
-    if cleanup.reads_raw_memory(graph):
-        return "as_strided depends on where a tensor lies in its storage"
-    for node in graph.nodes:
-        name = report.name_of(node)
-        # Attention keeps its seed on the CPU only while no CUDA graph is being recorded.
-        source = node.all_input_nodes[0] if node.target is operator.getitem else node
-        of_attention = "attention" in report.name_of(source) or isinstance(
-            source.target, attention.MaskKind
-        )
-        if node.op == "placeholder":
-            continue
-        if export.higher_order_name(node.target) not in (None, "auto_functionalized_v2"):
-            return f"{name} decides or keeps state on the host"
-        for value in export.leaves(node.meta.get("val")):
-            if isinstance(value, torch.Tensor):
-                if value.device != device and not of_attention:
-                    return f"{name} works on the {value.device.type}"
-                unknown = sizes.shape(value) is None
-            else:
-                symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-                unknown = symbolic and sizes.of(value) is None
-            if unknown:
-                return f"{name} makes the host wait for the GPU"
-    return None

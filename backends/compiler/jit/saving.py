@@ -59,8 +59,7 @@ def choose(joint: Joint) -> list[Node]:
 class _Costs:
     def __init__(self, joint: Joint) -> None:
         self._joint = joint
-        writes = filter(export.writes_arguments, joint.forward)
-        self._overwritten = {node.args[0] for node in writes if node.args}
+        self._overwritten = aot_autograd.changed_inputs(joint.graph)
         self._depth: dict[Node, int] = {}  # The most ATen calls on a path to it.
         self._read: dict[Node, int] = {}  # The largest stored tensor that recomputing it reads.
         self._normalized: set[Node] = set()  # It needs a reduction, with no ATen call between.

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from truefold.compat import versions
+from truefold.compat.torch_internals.graphs import export
 
 Compiler = Callable[..., Callable[..., Any]]
 Decompositions = Mapping[Any, Callable[..., Any]]
@@ -95,6 +96,15 @@ def _after_tangents(graph: Graph) -> set[Node]:
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def changed_inputs(graph: Graph) -> set[Node]:
+    """The inputs that are changed in place: by the graph, or from its results once it has run."""
+    writes = filter(export.writes_arguments, graph.nodes)
+    descriptions = export.leaves(graph.output_node().meta.get("desc", ()))
+    later = [each.mutated_input for each in descriptions if hasattr(each, "mutated_input")]
+    inputs = {n for n in graph.find_nodes(op="placeholder") if n.meta.get("desc") in later}
+    return inputs.union(node.all_input_nodes[0] for node in writes if node.all_input_nodes)
 
 
 def has_memory_budget() -> bool:

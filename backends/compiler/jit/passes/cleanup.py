@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from truefold.backends.compiler.fusion.fusion_group import kind_of
 from truefold.backends.compiler.jit.passes import editing
-from truefold.compat.torch_internals.graphs import export
+from truefold.compat.torch_internals.graphs import aot_autograd, export
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -25,11 +25,7 @@ def reads_raw_memory(graph: Graph) -> bool:
 
 def remove_idle_calls(graph: Graph) -> None:
     """Drops aliases, and the copies that mattered only while tensors could be changed in place."""
-    changed = {
-        editing.base_of(operand)
-        for node in filter(export.writes_arguments, graph.nodes)
-        for operand in node.all_input_nodes
-    }
+    changed = aot_autograd.changed_inputs(graph)
     raw = reads_raw_memory(graph)
     for node in editing.calls(graph, aten.alias.default, aten.detach.default, aten.clone.default):
         source = node.all_input_nodes[0]
@@ -50,10 +46,12 @@ def _is_idle_copy(node: Node) -> bool:
 
 
 def simplify_calls(graph: Graph) -> None:
-    """Makes each piece of a split a view of its own, and each cast ATen's."""
+    """Makes each piece of a split a view of its own, and each cast and gather the usual one."""
     for node in editing.calls(graph, prims.convert_element_type.default):
         node.target, node.kwargs = aten._to_copy.default, {"dtype": node.args[1]}
         node.args = node.args[:1]
+    for node in editing.calls(graph, aten._unsafe_index.Tensor):
+        node.target = aten.index.Tensor
     for node in editing.calls(graph, *_SPLITS):
         source, dim = node.args[0], export.named_arguments(node)["dim"]
         unbinds = node.target is aten.unbind.int

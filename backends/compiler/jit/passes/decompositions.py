@@ -14,14 +14,14 @@ from truefold.compat.torch_internals.graphs import aot_autograd, export
 aten = torch.ops.aten
 
 _BY_TORCH = """
-    _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _safe_softmax _softmax_backward_data
-    binary_cross_entropy_with_logits elu_backward gelu_backward hardsigmoid_backward
-    hardswish_backward hardtanh_backward huber_loss huber_loss_backward leaky_relu_backward
-    log_sigmoid_backward mish_backward mse_loss mse_loss_backward native_batch_norm_backward
-    native_group_norm native_group_norm_backward native_layer_norm_backward sigmoid_backward
-    silu_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward tanh_backward
-    threshold_backward tril triu
+    _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _safe_softmax
+    _softmax_backward_data binary_cross_entropy_with_logits elu_backward gelu_backward
+    hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
+    leaky_relu_backward log_sigmoid_backward mish mish_backward mse_loss mse_loss_backward
+    native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
+    sigmoid_backward silu_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward
+    tanh_backward threshold_backward tril triu
 """.split()  # noqa: SIM905
 
 _NONE, _MEAN = 0, 1  # at::Reduction
@@ -33,6 +33,7 @@ def table() -> aot_autograd.Decompositions:
         aten.native_dropout_backward.default: dropout.backward,
         aten.floor_divide.default: functools.partial(_divide, aten.floor_divide.default),
         aten.div.Tensor_mode: functools.partial(_divide, aten.div.Tensor_mode),
+        aten.native_group_norm.default: _group_norm,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_forward.default: _nll_loss,
         aten.nll_loss_backward.default: _nll_loss_backward,
@@ -61,6 +62,27 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     shifted = wide - wide.amax(dim, keepdim=True)
     result = shifted - shifted.exp().sum(dim, keepdim=True).log()
     return result if half_to_float else result.to(x.dtype)
+
+
+def _group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    points: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch's own definition ends in `as_strided`, which would pin every layout of its graph."""
+    grouped = _wide(x).reshape(batch, groups, channels // groups, points)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    scale = torch.rsqrt(variance + eps)
+    result, along_channels = (grouped - mean) * scale, (groups, channels // groups, 1)
+    result = result if weight is None else result * weight.view(along_channels)
+    result = result if bias is None else result + bias.view(along_channels)
+    statistics = (each.view(batch, groups).to(x.dtype) for each in (mean, scale))
+    return result.to(x.dtype).reshape(x.shape), next(statistics), next(statistics)
 
 
 def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Any, Any]:

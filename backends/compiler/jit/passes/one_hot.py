@@ -1,0 +1,44 @@
+"""Takes the sum over a one-hot row out of a cross-entropy's backward pass.
+
+What is left is pointwise, so it fuses with whatever follows, such as a product's padding.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from truefold.backends.compiler.jit.passes import editing
+from truefold.compat.torch_internals.graphs import export
+
+aten = torch.ops.aten
+
+
+def sum_in_closed_form(graph: Graph) -> None:
+    """`where(arange(n) == index, value, 0).sum(1, True)` is `value`, if `index` is below `n`."""
+    for node in editing.calls(graph, aten.sum.dim_IntList):
+        given = export.named_arguments(node)
+        choice = given["self"]
+        if given["dim"] not in ([1], [-1]) or not given["keepdim"] or given["dtype"]:
+            continue
+        if choice.target is not aten.where.self or choice.args[0].target is not aten.eq.Tensor:
+            continue
+        (positions, index), value, zero = choice.args[0].args, *choice.args[1:]
+        is_zero = zero.target is aten.scalar_tensor.default and zero.args == (0,)
+        types = ((index, torch.int64), (value, node.meta["val"].dtype))
+        if is_zero and _counts_up(positions) and all(_is_column(x, node, t) for x, t in types):
+            above = editing.insert(node, aten.ge.Scalar, index, 0)
+            below = editing.insert(node, aten.lt.Scalar, index, positions.args[0])
+            inside = editing.insert(node, aten.logical_and.default, above, below)
+            editing.replace(node, editing.insert(node, aten.where.self, inside, value, zero))
+
+
+def _counts_up(node: Node) -> bool:
+    return node.target is aten.arange.default and node.meta["val"].dtype is torch.int64
+
+
+def _is_column(operand: Any, total: Node, dtype: torch.dtype) -> bool:
+    shapes = [tuple(map(export.size_key, each.meta["val"].shape)) for each in (operand, total)]
+    return len(shapes[0]) == 2 and shapes[0] == shapes[1] and operand.meta["val"].dtype is dtype
