@@ -21,6 +21,7 @@ from truefold.backends.compiler.jit.passes import (
     decompositions,
     dropout,
     head,
+    masks,
     one_hot,
     products,
 )
@@ -64,7 +65,7 @@ class _Compilation:
             _warn_once(f"truefold leaves a whole graph to ATen: {self._route.reason}")
         for part in [each for each in module.modules() if isinstance(each, GraphModule)]:
             self._notes += head.fuse_heads(part.graph)
-            attention.lay_out_operands(part.graph)
+            attention.prepare_operands(part.graph)
             part.recompile()
         inner = aot_autograd.backend(
             forward=frameguard.wrap_backend(self._compile_forward),
@@ -81,7 +82,7 @@ class _Compilation:
         cleanup.remove_idle_calls(module.graph)
         dropout.draw_seeds_at_once(module.graph)
         aot_autograd.merge_equal_calls(module)
-        self._notes += attention.drop_masks(module)
+        self._notes += masks.drop_masks(module)
         if self._fuses:
             one_hot.sum_in_closed_form(module.graph)
             products.pad_odd_products(module.graph)

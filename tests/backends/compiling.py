@@ -28,16 +28,6 @@ def assert_same(function, *args, fast=None, tolerance=1e-4):
     return backends.explain(fast, *(x.clone().requires_grad_(x.is_floating_point()) for x in args))
 
 
-def operands_of(prefix, function, *args):
-    """The shapes and the strides that each such ATen call is given, in both passes."""
-    both_passes(function, *args)  # Tracing makes calls too.
-    host = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=host, record_shapes=True) as trace:
-        both_passes(function, *args)
-    events = [event for event in trace.events() if event.name.startswith(prefix)]
-    return [(event.input_shapes, event.structured_input_strides) for event in events]
-
-
 def left(explanation):
     return {row.operation for graph in explanation.graphs for row in graph.left}
 

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.backends.compiling import assert_same, compiled, fused, left, notes, operands_of
+from tests.backends.compiling import assert_same, both_passes, compiled, fused, left, notes
 from tests.harness.process import run_python
 from truefold import backends, frameguard
 from truefold.backends.compiler import dynamo
 from truefold.backends.compiler.jit import kernels
 from truefold.backends.compiler.jit.passes import cleanup, products
 from truefold.compat.bound_plan import BoundPlan
+from truefold.compat.torch_internals.calls import aten_calls
 
 WIDTH = 8
 
@@ -28,6 +29,28 @@ def launched(monkeypatch):
     monkeypatch.setattr(BoundPlan, "run", lambda *args: calls.append(run(*args)))
     torch.compiler.reset()
     return calls
+
+
+@pytest.fixture
+def operands(monkeypatch):
+    """Gives the tensors of each ATen call whose name holds a word, since it was last asked."""
+    calls, caller = [], aten_calls.caller
+
+    def spy(operator):
+        def call(*args, **kwargs):
+            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+            calls.append((str(operator), tensors))
+            return caller(operator)(*args, **kwargs)
+
+        return call
+
+    def take(word, function, *args):
+        calls.clear()
+        both_passes(function, *args)
+        return [tensors for name, tensors in calls if word in name]
+
+    monkeypatch.setattr(aten_calls, "caller", spy)
+    return take
 
 
 class Block(nn.Module):
@@ -221,7 +244,9 @@ def test_a_saved_tensor_is_freed_at_its_last_use(kernel_device):
     x, weight = torch.randn(2, 4, 4, device=kernel_device)
     loss = compiled(function)(x.clone().requires_grad_(), weight)
     saved += [
-        weakref.ref(x.untyped_storage()) for x in loss.grad_fn.saved_tensors if x is not weight
+        weakref.ref(x.untyped_storage())
+        for x in loss.grad_fn.saved_tensors
+        if x.data_ptr() != weight.data_ptr()
     ]
     alive.clear()
     loss.backward()
@@ -320,26 +345,26 @@ def test_a_constant_mask_is_dropped_only_if_a_flag_says_the_same(kernel_device, 
     assert notes(found) == note and "bmm" not in left(found)
 
 
-def test_a_mask_from_the_inputs_is_looked_at_in_each_call(kernel_device):
+def test_a_mask_from_the_inputs_is_looked_at_in_each_call(kernel_device, operands):
     x = torch.randn(2, 2, 4, 8, device=kernel_device)
     full, fast = torch.ones(4, 4, dtype=torch.bool, device=kernel_device), compiled(_attention)
     for mask, is_needed in ((full.tril(), False), (full, False), (full.triu(), True)):
         assert_same(_attention, x, mask, fast=fast)
-        calls = operands_of("aten::_scaled_dot_product", fast, x, mask)
-        assert [any(s[-2:] == [4, 4] for s in shapes) for shapes, _ in calls] == [is_needed] * 4
+        calls = operands("attention", fast, x, mask)
+        assert [any(y.shape[-2:] == (4, 4) for y in call) for call in calls] == [is_needed] * 4
 
 
-def test_odd_products_are_padded(kernel_device, monkeypatch):
+def test_odd_products_are_padded(kernel_device, monkeypatch, operands):
     monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 1)
     shapes = ((16, 12), (21, 12), (21,))
-    operands = [torch.randn(s, device=kernel_device).bfloat16() for s in shapes]
-    calls = operands_of(("aten::mm", "aten::addmm"), compiled(F.linear), *operands)
-    assert len(calls) == 3 and {n for shapes, _ in calls for s in shapes for n in s} == {16, 24}
-    assert_same(F.linear, *operands, tolerance=0.02)
+    args = [torch.randn(s, device=kernel_device).bfloat16() for s in shapes]
+    calls = operands("mm", compiled(F.linear), *args)
+    assert len(calls) == 3 and {n for call in calls for x in call for n in x.shape} == {16, 24}
+    assert_same(F.linear, *args, tolerance=0.02)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_convolutions_are_channels_last_and_nobody_can_tell(kernel_device, layout):
+def test_convolutions_are_channels_last_and_nobody_can_tell(kernel_device, operands, layout):
     def function(x, weight):
         hidden = F.conv2d(F.conv2d(x, weight, padding=1).relu() + x, weight)
         return hidden, hidden[:, 1:], hidden.flatten(1).cumsum(1)
@@ -349,8 +374,8 @@ def test_convolutions_are_channels_last_and_nobody_can_tell(kernel_device, layou
         x = torch.randn(2, 4, size, size, device=kernel_device).contiguous(memory_format=layout)
         found = assert_same(function, x, weight, fast=fast, tolerance=1e-2)
         assert any("relu add" in each for each in fused(found))
-        calls = operands_of("aten::convolution", fast, x, weight)
-        assert {s[1] for _, strides in calls for s in strides if len(s) == 4} == {1}
+        calls = operands("convolution", fast, x, weight)
+        assert len(calls) == 4 and {y.stride(1) for call in calls for y in call} == {1}
 
 
 def test_a_float_on_the_cpu_is_brought_to_the_kernels():
@@ -402,8 +427,8 @@ def test_an_input_that_is_changed_is_not_saved(kernel_device, has_gradient):
     def through(inner):
         return lambda x, weight: inner(x * 1 if has_gradient else x.detach() * 1, weight)
 
-    operands = torch.randn(2, 3, device=kernel_device)
-    assert_same(through(function), *operands, fast=through(compiled(function)))
+    args = torch.randn(2, 3, device=kernel_device)
+    assert_same(through(function), *args, fast=through(compiled(function)))
 
 
 def test_a_cross_entropys_backward_pass_is_pointwise(kernel_device):
@@ -411,3 +436,20 @@ def test_a_cross_entropys_backward_pass_is_pointwise(kernel_device):
     weight, x = torch.rand(5, device=kernel_device), torch.randn(3, 5, device=kernel_device)
     found = assert_same(lambda x: F.cross_entropy(x, target, weight), x)
     assert not [row for row in found.graphs[1].kernels if "sum" in row.operations]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_repeated_keys_and_values_are_not_copied_where_a_kernel_takes_groups(
+    kernel_device, operands, dtype
+):
+    def function(query, key, value):
+        key, value = (
+            x[:, :, None].expand(2, 2, 3, 16, 8).reshape(query.shape) for x in (key, value)
+        )
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+    args = [torch.randn(2, heads, 16, 8, device=kernel_device).to(dtype) for heads in (6, 2, 2)]
+    assert "bmm" not in left(assert_same(function, *args, tolerance=0.05))
+    # On a GPU, no kernel for fp32 takes groups.
+    heads = 6 if kernel_device.type == "cuda" and dtype is torch.float32 else 2
+    assert operands("attention", compiled(function), *args)[0][1].shape[1] == heads

@@ -216,7 +216,7 @@ def test_a_real_model_trains_as_in_the_default_mode(kernel_device, replays, name
     [
         (lambda x: x * torch.tensor(2.0).sqrt(), None),
         (lambda x: x * torch.rand(()), "rand works on the cpu"),
-        (lambda x: x * torch.ones(()).to(x.device), "it copies a tensor from the CPU"),
+        (lambda x: x * torch.ones(()).to(x.device, torch.half), "it copies a tensor from the CPU"),
         (lambda x: x.nonzero(), "nonzero makes the host wait for the GPU"),
     ],
 )

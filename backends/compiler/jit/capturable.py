@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from truefold.backends.compiler.fusion.fusion_group import kind_of
 from truefold.backends.compiler.graph.sizes import Sizes
-from truefold.backends.compiler.jit.passes import attention, cleanup
+from truefold.backends.compiler.jit.passes import cleanup, masks
 from truefold.backends.compiler.jit.report import name_of
 from truefold.compat.torch_internals.graphs import export
 
@@ -46,4 +46,4 @@ def obstacle(graph: Graph, sizes: Sizes, device: torch.device) -> str | None:
 def _is_attentions(node: Node) -> bool:
     """Attention has its seed on the CPU, and looks at its mask, only outside a recording."""
     call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return "attention" in name_of(call) or isinstance(call.target, attention.MaskKind)
+    return "attention" in name_of(call) or isinstance(call.target, masks.MaskKind)

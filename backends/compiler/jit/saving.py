@@ -14,7 +14,7 @@ import torch
 from torch.fx import Node
 
 from truefold.backends.compiler.fusion.fusion_group import kind_of
-from truefold.backends.compiler.jit.passes import attention, editing
+from truefold.backends.compiler.jit.passes import editing, masks
 from truefold.compat.torch_internals.graphs import aot_autograd, export
 from truefold.compat.torch_internals.graphs.aot_autograd import Joint
 
@@ -23,7 +23,7 @@ _SAVED, _STORED_AND_SAVED = 4, 5
 # One that is recomputed for an ATen call is written again, but holds no memory in between.
 _STORED_AGAIN = 2
 _LAST_RESORT = 1 << 70
-_FLAGS = (attention.mask_if_needed, attention.is_causal)
+_FLAGS = (masks.mask_if_needed, masks.is_causal)
 
 
 def choose(joint: Joint) -> list[Node]:

@@ -1,50 +1,89 @@
-"""Keeps attention on its fused kernels, and spares them a mask that says nothing new."""
+"""Gives attention operands that its fused kernels take, and no more of them than they need.
+
+It works on Dynamo's graph, since torch picks the kernel as that is traced to ATen.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from truefold.backends.compiler.jit.passes import editing
-from truefold.compat.torch_internals.calls import aten_calls
-from truefold.compat.torch_internals.graphs import aot_autograd, export
+from truefold.compat.torch_internals.graphs import export
 
-aten = torch.ops.aten
-
-_KERNELS = ("cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
-_FORWARD = [getattr(aten, f"_scaled_dot_product_{name}").default for name in _KERNELS]
-_BACKWARD = [getattr(aten, f"_scaled_dot_product_{name}_backward").default for name in _KERNELS]
-# torch turns a bool mask into zeros and -inf, or for some versions of cuDNN, into zeros and this.
-_HIDDEN = -65504.0
-_NEEDED, _EMPTY, _CAUSAL = range(3)
-_KIND_OPTIONS = {"dtype": torch.int64, "device": torch.device("cpu")}
-_REMEMBERED_SIZES = 4096
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def lay_out_operands(graph: Graph) -> None:
-    """In Dynamo's graph, since torch picks the kernel as the graph is traced to ATen."""
+def prepare_operands(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        node.target = attention
+        given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        if all(_repeats_heads(given[name]) for name in ("key", "value")):
+            given["grouped"] = [_before_repeating(given[name]) for name in ("key", "value")]
+        node.target, node.args, node.kwargs = attention, (), given
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    grouped: list[Tensor] | None = None,
+    **options: Any,
 ) -> Tensor:
-    """`scaled_dot_product_attention`. Only its math path takes rows that are not contiguous."""
+    """`scaled_dot_product_attention`. Only its math path takes rows that are not contiguous.
+
+    Args:
+        grouped: The key and the value, before each of their heads was repeated.
+    """
     if attn_mask is not None and attn_mask.dim() >= 2:
-        attn_mask = _unexpanded(attn_mask)
+        attn_mask = unexpanded(attn_mask)
         attn_mask = attn_mask.view(*[1] * (query.dim() - attn_mask.dim()), *attn_mask.shape)
         attn_mask = _with_dense_rows(attn_mask.expand(*attn_mask.shape[:-1], key.shape[-2]))
-    query, key, value = map(_with_dense_rows, (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    query = _with_dense_rows(query)
+    if (
+        grouped
+        and query.dim() == 4
+        and query.shape[1] == key.shape[1]
+        and not options.get("dropout_p")
+    ):
+        key_group, value_group = map(_with_dense_rows, grouped)
+        result = F.scaled_dot_product_attention(
+            query, key_group, value_group, attn_mask, **options | {"enable_gqa": True}
+        )
+        # Its node in autograd tells which kernel torch chose. The math path is traced in vain.
+        if "ScaledDotProduct" in type(result.grad_fn).__name__:
+            return result
+    key, value = map(_with_dense_rows, (key, value))
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
 
 
-def _unexpanded(mask: Tensor) -> Tensor:
+def _repeats_heads(node: Node) -> bool:
+    """Whether it is `x.expand(batch, heads, n, length, width)`, merged into `heads * n` heads."""
+    if (node.op, node.target) != ("call_method", "reshape") or len(node.users) > 1:
+        return False
+    expanded = node.all_input_nodes[0]
+    if (expanded.op, expanded.target) != ("call_method", "expand"):
+        return False
+    examples = (
+        each.meta.get("example_value") for each in (expanded.all_input_nodes[0], expanded, node)
+    )
+    before, wide, after = ([export.size_key(n) for n in getattr(x, "shape", ())] for x in examples)
+    if (len(before), len(wide), len(after)) != (5, 5, 4):
+        return False
+    return before == [*wide[:2], 1, *wide[3:]] and [after[0], *after[2:]] == [wide[0], *wide[3:]]
+
+
+def _before_repeating(node: Node) -> Node:
+    """The copy keeps the values of this place in the graph, and is made only if they change."""
+    with node.graph.inserting_before(node):
+        source = node.all_input_nodes[0].all_input_nodes[0]
+        return node.graph.call_method("clone", (node.graph.call_method("squeeze", (source, 2)),))
+
+
+def unexpanded(mask: Tensor) -> Tensor:
     """With the leading dims along which it repeats cut to one, unless they have a gradient."""
     for dim, stride in enumerate(mask.stride()[:-1]):
         if export.size_key(stride) == 0 and not mask.requires_grad:
@@ -55,145 +94,3 @@ def _unexpanded(mask: Tensor) -> Tensor:
 def _with_dense_rows(x: Tensor) -> Tensor:
     dense = x.is_nested or export.size_key(x.stride(-1)) == 1
     return x if dense else x.clone(memory_format=torch.contiguous_format)
-
-
-class MaskKind:
-    """Looks at a mask's values, and says on the CPU whether a flag can stand in for it.
-
-    Args:
-        remembers: The mask depends only on the sizes that it is given, so it looks once at each.
-    """
-
-    __name__ = "mask_kind"
-
-    def __init__(self, remembers: bool) -> None:
-        self._seen: dict[Hashable, Tensor] | None = {} if remembers else None
-
-    def __call__(self, bias: Tensor, queries: int, keys: int, *sizes: int) -> Tensor:
-        seen, key = {} if self._seen is None else self._seen, (queries, keys, *sizes)
-        if key not in seen:
-            if bias.is_cuda and torch.cuda.is_current_stream_capturing():
-                return torch.tensor(_NEEDED, device="cpu")  # A CUDA graph serves any values.
-            if len(seen) >= _REMEMBERED_SIZES:
-                seen.clear()
-            with torch.inference_mode(False):
-                seen[key] = torch.tensor(_kind(bias, queries, keys), device="cpu")
-        return seen[key]
-
-
-def _kind(bias: Tensor, queries: int, keys: int) -> int:
-    bias = _unexpanded(bias.detach())
-    visible = bias == 0
-    if queries != keys or bias.shape[-2:] != (queries, keys):
-        return _EMPTY if visible.all() else _NEEDED
-    past = torch.ones(queries, keys, dtype=torch.bool, device=bias.device).tril_()
-    causal = torch.where(past, visible, bias <= _HIDDEN)
-    is_empty, is_causal = torch.stack([visible.all(), causal.all()]).tolist()
-    return _EMPTY if is_empty else _CAUSAL if is_causal else _NEEDED
-
-
-def mask_if_needed(bias: Tensor, kind: Tensor) -> Tensor | None:
-    return bias if kind.item() == _NEEDED else None
-
-
-def is_causal(kind: Tensor) -> bool:
-    return bool(kind.item() == _CAUSAL)
-
-
-def drop_masks(module: GraphModule) -> list[str]:
-    """Replaces each bool mask that is causal, or hides nothing, with a flag.
-
-    The values decide: now if they are constant, else in each call. It returns what it did.
-    """
-    users: dict[Node, list[Node]] = {}
-    for node in editing.calls(module.graph, *_FORWARD, *_BACKWARD):
-        if (bias := export.named_arguments(node)[_mask_name(node)]) and _was_bool(bias):
-            users.setdefault(bias, []).append(node)
-    notes = (_drop_mask(module, bias, nodes) for bias, nodes in users.items())
-    return list(dict.fromkeys(filter(None, notes)))
-
-
-def _drop_mask(module: GraphModule, bias: Node, nodes: list[Node]) -> str | None:
-    arguments = [export.named_arguments(node) for node in nodes]
-    lengths = [[a[name].meta["val"].shape[-2] for name in ("query", "key")] for a in arguments]
-    alike = len({tuple(map(export.size_key, pair)) for pair in lengths}) == 1
-    if not alike or nodes[0].target not in _FORWARD or any(a["is_causal"] for a in arguments):
-        return None
-    sources = _sources(bias)
-    inputs = [node for node in sources if node.op == "placeholder"]
-    from_sizes = all(map(_is_repeatable, sources))
-    if from_sizes and not inputs and all(isinstance(n, int) for n in lengths[0]):
-        with aot_autograd.outside_tracing(), aten_calls.no_autocast():
-            kind = _kind(_evaluate(module, sources), *lengths[0])
-        for node in nodes * (kind != _NEEDED):
-            _set_mask(node, None, kind == _CAUSAL)
-        return (None, "an empty mask is dropped", "a causal mask is dropped")[kind]
-    # Looking makes the host wait for the GPU, which one layer's attention would not repay.
-    shared = sum(node.target in _FORWARD for node in nodes) > 1
-    if not (from_sizes or shared) or aot_autograd.has_memory_budget():
-        return None
-    first = nodes[0]
-    sizes = [editing.insert(first, aten.sym_size.int, arguments[0][n], 2) for n in ("query", "key")]
-    example = aot_autograd.evaluate(aten.new_empty.default, (bias, ()), _KIND_OPTIONS)
-    flag = editing.insert_as(
-        first, example, MaskKind(from_sizes), bias, *sizes, *inputs * from_sizes
-    )
-    for node in (flag, *sizes):
-        node.meta = {"val": node.meta["val"]}  # A checkpointed region does not look again.
-    for node in nodes:
-        mask = editing.insert_as(node, None, mask_if_needed, bias, flag)
-        _set_mask(node, mask, editing.insert_as(node, None, is_causal, flag))
-    when = "at each new size" if from_sizes else "in each call"
-    return f"a mask is checked {when}, and dropped if it is causal or empty"
-
-
-def _mask_name(node: Node) -> str:
-    return "attn_mask" if "cpu" in str(node.target) else "attn_bias"
-
-
-def _set_mask(node: Node, mask: Node | None, causal: Node | bool) -> None:
-    order = list(export.named_arguments(node))
-    for name, value in ((_mask_name(node), mask), ("is_causal", causal)):
-        if order.index(name) < len(node.args):
-            node.update_arg(order.index(name), value)
-        else:
-            node.update_kwarg(name, value)
-
-
-def _was_bool(bias: Node) -> bool:
-    """Whether it is a choice between two numbers. Any other bias is not worth a look."""
-    while editing.is_view(bias) or bias.target in (
-        aten.constant_pad_nd.default,
-        aten.clone.default,
-    ):
-        bias = bias.all_input_nodes[0]
-    choices = bias.all_input_nodes[1:]
-    return bias.target is aten.where.self and all(
-        each.target is aten.scalar_tensor.default for each in choices
-    )
-
-
-def _sources(node: Node) -> list[Node]:
-    """`node` and all that it is computed from, in order."""
-    found, waiting = set(), [node]
-    while waiting:
-        if (each := waiting.pop()) not in found:
-            found.add(each)
-            waiting += each.all_input_nodes
-    return sorted(found)
-
-
-def _is_repeatable(node: Node) -> bool:
-    if node.op == "placeholder":
-        return isinstance(node.meta.get("val"), torch.SymInt)
-    if node.op == "get_attr" or getattr(node.target, "__module__", "") == "_operator":
-        return True
-    name = export.base_name(node.target)
-    return name is not None and "empty" not in name and not export.is_random(node.target)
-
-
-def _evaluate(module: GraphModule, nodes: list[Node]) -> Tensor:
-    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
-    for node in nodes:
-        interpreter.env[node] = interpreter.run_node(node)
-    return interpreter.env[nodes[-1]]  # type: ignore[no-any-return]
