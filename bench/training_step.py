@@ -94,7 +94,7 @@ class Training:
             self._forward = torch.compile(self._forward, backend=chosen, mode=mode)
 
     def step(self) -> torch.Tensor:
-        torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+        torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(self._job.device, torch.bfloat16, enabled=self._job.case.autocast):
             loss: torch.Tensor = self._forward(**self._inputs)["loss"]
         torch.autograd.backward(loss)

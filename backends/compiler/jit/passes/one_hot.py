@@ -25,7 +25,8 @@ def sum_in_closed_form(graph: Graph) -> None:
             continue
         if choice.target is not aten.where.self or choice.args[0].target is not aten.eq.Tensor:
             continue
-        (positions, index), value, zero = choice.args[0].args, *choice.args[1:]
+        hit, value, zero = choice.args
+        positions, index = hit.args
         is_zero = zero.target is aten.scalar_tensor.default and zero.args == (0,)
         types = ((index, torch.int64), (value, node.meta["val"].dtype))
         if is_zero and _counts_up(positions) and all(_is_column(x, node, t) for x, t in types):
