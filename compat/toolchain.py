@@ -44,7 +44,8 @@ def stamp(folder: Path) -> str:
     files = [file for pattern in _FILES for file in sorted(folder.glob(pattern))]
     assemblers = [file for pattern in _ASSEMBLERS for file in sorted(folder.glob(pattern))]
     # A distribution's build of Triton brings no ptxas of its own.
-    return f"{folder.resolve()} {_identities([*files, *(assemblers or [shutil.which('ptxas')])])}"
+    on_path = None if assemblers else shutil.which("ptxas")
+    return f"{folder.resolve()} {_identities([*files, *assemblers, on_path])}"
 
 
 def settings() -> str:

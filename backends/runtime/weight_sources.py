@@ -58,7 +58,7 @@ class WeightSources:
         # For each derived tensor, the names that it comes from and that are not derived.
         self._origins: dict[str, list[str]] = {}
         for derivation in self._derivations:
-            origins = []
+            origins: list[str] = []
             for name, _, shape in derivation["inputs"]:
                 if text(name) not in self._origins:
                     self._shapes.setdefault(name, torch.Size(map(natural, shape)))

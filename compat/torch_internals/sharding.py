@@ -49,7 +49,7 @@ class Box(NamedTuple):
     offset: tuple[int, ...]
     sizes: tuple[int, ...]
 
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         """The slices that select it."""
         return tuple(slice(at, at + size) for at, size in zip(self.offset, self.sizes, strict=True))
 

@@ -88,7 +88,7 @@ class Exchange(NamedTuple):
         slots = held[: len(whole)]
         pairs = []
         for rank, box in enumerate(self.boxes):
-            part = whole[(slice(None), *box.index())]
+            part = whole[(slice(None), *box.slices())]
             pairs.append((part, slots[:, rank, : math.prod(box.sizes)].view(part.shape)))
         return pairs
 

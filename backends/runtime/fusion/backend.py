@@ -140,7 +140,9 @@ class Method:
             try:
                 if self._rollback is None:
                     return self._run(key, table, inputs)
-                return self._rollback.call(lambda: self._run(key, table, inputs), table, inputs)
+                run = functools.partial(self._run, key, table, inputs)
+                outputs: Sequence[Any] = self._rollback.call(run, table, inputs)
+                return outputs
             except fused_steps.OffPlan:  # Nothing has changed.
                 self._tables[key] = None
         return self._plain(None, *inputs)

@@ -51,7 +51,7 @@ PYTHON: dict[str, Callable[..., Any]] = {
     "sym_float": torch.sym_float,
     "sym_int": torch.sym_int,
     # torch 2.0 lacks it, and must get as far as being told that it is too old.
-    "sym_ite": getattr(torch, "sym_ite", NotImplemented),
+    "sym_ite": getattr(torch, "sym_ite", lambda choice, a, b: a if choice else b),
     "sym_max": torch.sym_max,
     "sym_min": torch.sym_min,
     "sym_not": torch.sym_not,

@@ -77,7 +77,8 @@ def split(
     def ours(graph: Graph, info: Any, memory_budget: float = 1) -> list[Node]:
         if memory_budget != 1:
             return theirs(graph, info, memory_budget)
-        gradients = graph.output_node().args[0][options["num_fwd_outputs"] :]  # type: ignore[index]
+        outputs: Any = graph.output_node().args[0]
+        gradients = outputs[options["num_fwd_outputs"] :]
         gradients = [each for each in gradients if isinstance(each, Node)]
         forward = info.required_fw_nodes
         backward = {n for n in info.required_bw_nodes if n not in gradients} | _after_tangents(
@@ -153,7 +154,7 @@ def has_saved_tensor_hooks() -> bool:
 def evaluate(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """While a graph is compiled, the `meta["val"]` of a call whose arguments are nodes."""
     args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
-    dispatcher = torch._dispatch.python.enable_python_dispatcher()
+    dispatcher = torch._dispatch.python.enable_python_dispatcher()  # type: ignore[attr-defined]
     with _fake_mode((args, kwargs)), dispatcher, torch.no_grad(), torch._C._DisableAutocast():
         return target(*args, **kwargs)
 
