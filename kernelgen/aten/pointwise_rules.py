@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from truefold.kernelgen.aten.lazy import Context, Lazy
+from truefold.kernelgen.aten.lazy import Context, Lazy, marked
 from truefold.kernelgen.aten.rules import AtenCall, Rules
 from truefold.kernelgen.errors import TorchRejects
 from truefold.kernelgen.ir import random
@@ -147,6 +147,12 @@ def _clamp(call: AtenCall) -> list[Lazy]:
     op = Op.CLAMP if len(bounds) == 2 else Op.CLAMP_MIN if "min" in bounds else Op.CLAMP_MAX
     numbers = not any(isinstance(each, Lazy) for each in bounds.values())
     return elementwise(call, op, call.first, *bounds.values(), detail=numbers or None)
+
+
+@RULES.of("sgn")
+def _sgn(call: AtenCall) -> list[Lazy]:
+    """Unlike those of `sign`, the zeros of its gradient stay zero when multiplied by infinity."""
+    return [marked(each, Op.DETACH) for each in elementwise(call, Op.SIGN, call.first)]
 
 
 @RULES.of("nan_to_num")

@@ -214,7 +214,7 @@ TABLE: dict[Op, OpInfo] = {
         lambda g, y, x: [g * ex.sign(x)],
         ARITHMETIC,
     ),
-    Op.SIGN: OpInfo(ex.sign, torch.sign, _flat, STEP, aten=("sign", "sgn")),
+    Op.SIGN: OpInfo(ex.sign, torch.sign, _flat, STEP, aten=("sign",)),
     Op.DIV: OpInfo(
         "libdevice.div_rn({0}, {1})",
         torch.div,

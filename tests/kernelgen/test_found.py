@@ -70,3 +70,8 @@ def test_the_mean_of_one_infinity_beside_its_variance(kernel_device):
     x = torch.full((2, 1), torch.inf, device=kernel_device)
     mean = reductions.fuse(lambda x: torch.var_mean(x, 1, correction=0)[1])
     assert on_kernel(mean, x).tolist() == [torch.inf] * 2
+
+
+def test_no_infinity_turns_the_gradient_of_sgn_into_nan(kernel_device):
+    x = torch.tensor([0.0, 4], device=kernel_device)
+    assert fused_gradients(lambda x: x.sqrt().sgn(), x)[0].tolist() == [0, 0]
