@@ -25,10 +25,14 @@ def at_limits(name: str, operands: Sequence[Lazy]) -> list[Lazy]:
 
 
 def at_reductions(name: str, operands: Sequence[Lazy]) -> list[Lazy]:
-    """Also where a reduction's results are sliced, reduced again, or meet those of other rows."""
+    """Also where a reduction's results are sliced, reduced again, or meet those of other rows.
+
+    A scan's are stored before any such move too, since they come only in order.
+    """
     rows = {(site.sizes, site.dims) for each in operands for site in each.history.sites}
     stays = len(rows) <= 1 and (name in pointwise_rules.RULES or name in _KEEP_ORDER)
-    return at_limits(name, operands) or ([] if stays else list(filter(_is_reduced, operands)))
+    moved = [] if stays else [x for x in operands if _is_reduced(x) or x.history.scanned]
+    return at_limits(name, operands) or moved
 
 
 def _is_reduced(x: Lazy) -> bool:

@@ -108,13 +108,15 @@ class History:
         sites: The reductions, in the order in which they were made.
         paths: The distinct chains of slices, transposes and gathers that lead to computed tensors.
         discontinuous: Some operation can turn the last bit of a computed float into a jump.
-        stages: The longest chain of reductions.
+        stages: The longest chain of reductions and scans.
+        scanned: A scan did, so it can be computed only in order.
     """
 
     sites: tuple[Site, ...] = ()
     paths: frozenset[Hashable] = frozenset()
     discontinuous: bool = False
     stages: int = 0
+    scanned: bool = False
 
     @staticmethod
     def of(
@@ -127,6 +129,7 @@ class History:
             _DIRECT.union(*(each.paths for each in operands)),
             discontinuous or any(each.discontinuous for each in operands),
             max((each.stages for each in operands), default=0) + (site is not None),
+            any(each.scanned for each in operands),
         )
 
     def moved(self) -> History:

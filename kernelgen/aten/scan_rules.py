@@ -45,6 +45,7 @@ def scanned(
 
     jumps = discontinuous and any(each.is_computed_float for each in operands)
     history = History.of([each.history for each in operands], discontinuous=jumps)
+    history = dataclasses.replace(history, stages=history.stages + 1, scanned=True)
     return [
         Lazy(sizes, dtype, functools.partial(element, number), history)
         for number, (_, dtype) in enumerate(results)

@@ -88,9 +88,30 @@ def test_shifted_and_flipped(kernel_device, name):
         lambda y: y.gather(1, y.long() * 0),
     ],
 )
-def test_a_result_that_is_not_read_from_its_start_is_refused(read):
-    with pytest.raises(reductions.NotFusable, match="cumsum: its result is not read in order"):
-        reductions.fuse(lambda x: read(x.cumsum(1)) + 1)(torch.ones(4, 6))
+def test_a_result_that_is_not_read_from_its_start_is_stored(kernel_device, read):
+    def function(x):
+        return read(x.sin().cumsum(1) * 2) + 1
+
+    inputs, fused = operands(kernel_device, (4, 6)), reductions.fuse(function)
+    assert len(reductions.explain(fused, *inputs).kernels) >= 2
+    assert_same_with_gradients(fused(*inputs), function(*inputs), inputs)
+
+
+def test_the_last_state_of_a_recurrence(kernel_device, fused_backward):
+    inputs = operands(kernel_device, (3, 9), (3, 9))
+    ours = on_kernel(reductions.fuse(lambda a, b: recurrence.scan((a, b), 1)[:, -1] * 2), *inputs)
+    assert_same_with_gradients(ours, recurrence_by_loop(*inputs, 1)[:, -1] * 2, inputs)
+
+
+def test_a_long_chain_of_scans_is_cut(kernel_device):
+    def function(x):
+        for _ in range(20):
+            x = x.cumsum(0).sin() / 4
+        return x
+
+    x = data("cumsum", (5,), torch.float64, kernel_device)
+    assert 1 < len(reductions.explain(reductions.fuse(function), x).kernels) < 10
+    torch.testing.assert_close(reductions.fuse(function)(x), function(x))
 
 
 @pytest.mark.parametrize(
