@@ -89,17 +89,29 @@ class KernelSource:
         module = ast.parse(self.text)
         functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
         body = functions[self.name].body
-        marked = [i for i, statement in enumerate(body) if ast.unparse(statement) == WAIT_MARKER]
-        if len(marked) > 1 or len(marked) < ast.unparse(module).count(WAIT_MARKER):
+        marked = _marked(body)
+        if len(marked) != ast.unparse(module).count(WAIT_MARKER):
             raise ValueError(
-                f"{WAIT_MARKER} may stand once in {self.name}, outside any branch, loop or helper"
+                f"{WAIT_MARKER} may stand once in {self.name}, or once in every arm of an `if`, "
+                "and in no loop or helper"
             )
-        if marked:
-            # Released first, the next kernel can load its weights while this one still waits.
-            body[:] = [*release, *body[: marked[0]], *wait, *body[marked[0] + 1 :]]
-        else:
-            body[:0] = [*wait, *release]
+        for statements, at in marked:
+            statements[at : at + 1] = wait
+        # Released first, the next kernel can load its weights while this one still waits.
+        body[:0] = release if marked else [*wait, *release]
         return ast.unparse(module)
+
+
+def _marked(body: list[ast.stmt]) -> list[tuple[list[ast.stmt], int]]:
+    """Where the first waits stand that every path through `body` meets, if there are such."""
+    for at, statement in enumerate(body):
+        if ast.unparse(statement) == WAIT_MARKER:
+            return [(body, at)]
+        if isinstance(statement, ast.If):
+            arms = _marked(statement.body), _marked(statement.orelse)
+            if all(arms):
+                return arms[0] + arms[1]
+    return []
 
 
 @dataclass(frozen=True)

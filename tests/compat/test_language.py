@@ -124,6 +124,13 @@ def test_a_kernel_with_a_wait_runs(kernel_device):
     assert torch.equal(run(dataclasses.replace(PREFETCH, follows=True), x), x)
 
 
+def test_a_wait_may_stand_in_every_arm():
+    arm = [f"    {WAIT_MARKER}", "    tl.store(y + i, 1.0)"]
+    both = dataclasses.replace(source("if tl.program_id(0):", *arm, "else:", *arm), follows=True)
+    assert both.text_to_run(dependent_launch=True).count("gdc_wait()") == 2
+    assert "wait" not in both.text_to_run(dependent_launch=False)
+
+
 @pytest.mark.parametrize("lines", [[WAIT_MARKER] * 2, ["if x:", f"    {WAIT_MARKER}"]])
 def test_a_wait_that_might_not_run_once_is_refused(lines):
     with pytest.raises(ValueError, match="may stand once in kernel"):
