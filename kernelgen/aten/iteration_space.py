@@ -25,6 +25,8 @@ from truefold.kernelgen.ir.indexing import Assembled, Index
 from truefold.kernelgen.ir.opcodes import Op
 
 _MAX_AXES = 12
+# The site of an inner product, of whose results an output may read any part.
+PRODUCT = "linear"
 
 
 class _Space(NamedTuple):
@@ -129,7 +131,7 @@ def _spaces(outputs: Sequence[Lazy], sites: Sequence[Site], known: Known) -> Ite
     by_rows = [site for site in whole if len(site.sizes) - 1 in site.dims]
     for site in dict.fromkeys(reversed((*sites, *by_rows))):
         row, points = site.row_sizes, math.prod(site.sizes)
-        if known(math.prod(sizes) * math.prod(row) == points):
+        if site.name == PRODUCT or known(math.prod(sizes) * math.prod(row) == points):
             yield _Space((*sizes, *row), tuple(range(len(sizes), len(sizes) + len(row))))
         elif known(math.prod(sizes) == points):
             choices = list(itertools.combinations(range(len(sizes)), len(row)))

@@ -111,18 +111,29 @@ class Writer:
     def loop(self, hint: str, start: Node, stop: Node) -> Iterator[Node]:
         """A `for` loop, whose counter is 32 bits wide on every Triton."""
         counter = self.fresh(hint)
-        self.line(f"for {counter} in range({', '.join(self.texts([start, stop]))}):")
+        with self.block(f"for {counter} in range({', '.join(self.texts([start, stop]))}):"):
+            yield name(counter, torch.int32, Shape())
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        """The lines under `header`, whose variables are not seen after them."""
+        self.line(header)
         self._scopes = self._scopes.new_child()
-        yield name(counter, torch.int32, Shape())
+        yield
         self._scopes = self._scopes.parents
 
     @contextlib.contextmanager
     def loop_while(self, flag: Node) -> Iterator[None]:
         """A loop that runs until it sets the integer variable `flag` to zero."""
-        self.line(f"while {self.text(flag)} != 0:")
-        self._scopes = self._scopes.new_child()
-        yield
-        self._scopes = self._scopes.parents
+        with self.block(f"while {self.text(flag)} != 0:"):
+            yield
+
+    def once(self, hint: str, text: str, dtype: torch.dtype, shape: Shape) -> Node:
+        """`let`, unless a variable in scope holds the same `text`."""
+        key = name(text, dtype, shape)
+        if key not in self._scopes:
+            self._scopes[key] = self._variable(hint, text)
+        return name(self._scopes[key], dtype, shape)
 
     def keep(self, hint: str, value: Node) -> Node:
         """`value` in a variable, unless it is in one already, or constant."""

@@ -96,7 +96,7 @@ def launch_of(
             case ("offset", int(access)):
                 return computation.accesses[access].offset
             case ("number", int(index)):
-                return _representable(*computation.numbers[index])
+                return representable(*computation.numbers[index])
         return named[str(argument[0])]
 
     count = sum(param.type.startswith("*") for param in kernel.source.params)
@@ -104,7 +104,7 @@ def launch_of(
     return Launch(kernel.source, grid, tuple(map(pointer, pointers)), tuple(map(number, numbers)))
 
 
-def _representable(value: float, dtype: torch.dtype) -> float:
+def representable(value: float, dtype: torch.dtype) -> float:
     """`value` as the kernel's type holds it: a float overflows to inf, and an int wraps."""
     if not isinstance(value, int | float):
         return value  # Symbolic.

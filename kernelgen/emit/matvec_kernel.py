@@ -1,0 +1,354 @@
+"""The matrix-vector kernel: inner products of a few rows with weights that are read once.
+
+A program loads its weights, waits for the kernel before it, takes the rows' statistics if a norm
+comes first, makes the products, and stores whatever follows from them. Parts that have the same
+inputs share a launch, each with a range of its programs.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from truefold.compat.kernel import WAIT_MARKER
+from truefold.kernelgen.emit.addressing import Addresser
+from truefold.kernelgen.emit.blocks import Evaluator, Kernel, Walk, extent
+from truefold.kernelgen.emit.expanding import Flags
+from truefold.kernelgen.emit.folding import Folder
+from truefold.kernelgen.emit.triton_writer import TYPES, Shape
+from truefold.kernelgen.families.launches import Launch
+from truefold.kernelgen.ir.computation import Computation, roots_of
+from truefold.kernelgen.ir.expression import Node, apply, cast, const, walk, where
+from truefold.kernelgen.ir.monoids import State, fields_of
+from truefold.kernelgen.ir.opcodes import Op
+from truefold.kernelgen.ir.products import dequantized, factors, is_dot
+from truefold.kernelgen.ir.stages import stages
+from truefold.kernelgen.tiling.decoding import MatvecTile, at_least
+from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
+
+# Of a sweep over 16 rows. Its steps are not pipelined, so they should be few.
+_STATISTICS_LANES = 512
+
+
+@dataclass(frozen=True)
+class Part:
+    """A computation whose activations move along `rows`, and whose weights along `columns`.
+
+    Attributes:
+        within_group: If the weights are packed, the last two axes: a group's words and fields.
+        weights: The inputs that the weights are loaded from.
+    """
+
+    computation: Computation
+    dots: tuple[Node, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    within_group: tuple[int, ...]
+    weights: tuple[int, ...]
+
+
+def generate(
+    parts: Sequence[Part], tiles: Sequence[MatvecTile], constant: Collection[int], flags: Flags
+) -> Launch:
+    """One launch of all `parts`. No earlier kernel writes the `constant` inputs."""
+    spaces = [part.computation for part in parts]
+    kernel = Kernel(f"{spaces[0].title}_{tiles[0].schedule}", spaces, flags)
+    program, start, first_output = kernel.program_id("program", 0), 0, len(spaces[0].inputs)
+    for number, (part, tile) in enumerate(zip(parts, tiles, strict=True), 1):
+        space = part.computation
+        count = ceil_div(extent(space, part.columns), tile.columns)
+        count *= extent(space, part.rows) if tile.schedule == "fma" else 1
+        header = "else:"
+        if number < len(parts):
+            end = kernel.size(start + count, "end", torch.int32)
+            header = f"{'elif' if number > 1 else 'if'} {kernel.writer.text(program < end)}:"
+        with kernel.writer.block(header) if parts[1:] else contextlib.nullcontext():
+            values = Evaluator(kernel, space, first_output, part.weights)
+            own = program - kernel.size(start, "end", torch.int32)
+            (_Fma if tile.schedule == "fma" else _Dot)(values, part, tile, own).write(constant)
+        start, first_output = start + count, first_output + len(space.outputs)
+    shapes = dict.fromkeys(f"{tile.rows} x {tile.columns}" for tile in tiles)
+    comment = f"{' or '.join(shapes)} points to a program."
+    return kernel.launch(comment, (start, 1, 1), tiles[0].warps, tiles[0].stages)
+
+
+def _plain_loads(roots: Iterable[Node]) -> list[Node]:
+    """The loads under `roots` that are outside every fold, and need no other value."""
+    found = walk(roots, lambda each: each.op is not Op.FIELD)
+    return [each for each in found if each.op is Op.LOAD and not each.args]
+
+
+class _Block(NamedTuple):
+    """A stretch of the depth.
+
+    Attributes:
+        flat: Along its weights, and so along the activations.
+        stored: Along the elements of a row of the matrix: its weights, or their packed words.
+        grouped: Along the groups, words and fields, if the weights are packed.
+    """
+
+    flat: Walk
+    stored: Walk
+    grouped: list[Walk]
+
+
+class _Schedule(abc.ABC):
+    """What the two schedules share.
+
+    A block of weights is [columns, lanes]. If they are packed it is [columns, groups, words,
+    fields], over which a word and a scale are each loaded once and broadcast.
+    """
+
+    def __init__(self, values: Evaluator, part: Part, tile: MatvecTile, program: Node):
+        self._values, self._part, self._tile = values, part, tile
+        self._kernel, self._writer, self._space = values.kernel, values.kernel.writer, values.space
+        self._tile_number = program
+        self._group = [self._space.sizes[axis] for axis in part.within_group]
+        self._rank = 1 + len(self._group)
+
+    def write(self, constant: Collection[int]) -> None:
+        part, values, stores = self._part, self._values, self._space.stores
+        held = self._held_blocks()
+        if all(buffer in constant for buffer in part.weights):
+            for fold, block in itertools.product(part.dots, held):
+                self._weights(fold, block)
+        self._writer.line(WAIT_MARKER)
+        # The compiler moves no load up past a reduction, so all that can start now are made now.
+        points, roots = [self._rows(), self._columns(0)], roots_of(stores)
+        for load in _plain_loads(roots):
+            values.value(load, points)
+        for load in _plain_loads(factors(fold).activation for fold in part.dots):
+            for block in held if self._tile.rows == 1 else ():
+                values.value(load, [points[0], block.flat])
+        for folds in stages(roots):
+            if statistics := [fold for fold in folds if not is_dot(fold)]:
+                self._statistics(statistics, held)
+        for fold, total in zip(part.dots, self._products(held), strict=True):
+            values.folded[fields_of(fold)[0]] = total
+        for store, value in [(store, values.value(store.value, points)) for store in stores]:
+            values.store(store, value, points)
+
+    @abc.abstractmethod
+    def _rows(self) -> Walk:
+        """The program's rows."""
+
+    @abc.abstractmethod
+    def _held_blocks(self) -> list[_Block]:
+        """The blocks whose weights are loaded before the wait."""
+
+    @abc.abstractmethod
+    def _sweep(
+        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
+    ) -> dict[Node, list[State]]:
+        """For each fold, states that between them cover the rows."""
+
+    @abc.abstractmethod
+    def _products(self, held: list[_Block]) -> list[Node]:
+        """The result of each dot, at the program's points."""
+
+    @property
+    def _batch(self) -> list[int]:
+        """The dim in front of a block's own, if there is one."""
+        return []
+
+    @property
+    def _statistics_lanes(self) -> int:
+        return self._tile.lanes
+
+    def _columns(self, later_dims: int) -> Walk:
+        axes, count = self._part.columns, self._tile.columns
+        index = self._tile_number * count + self._kernel.arange("column", count, later_dims)
+        return self._kernel.walk(self._space, axes, index, extent(self._space, axes) % count == 0)
+
+    def _block(self, number: Callable[[int], Node], inside: bool) -> _Block:
+        """`number` gives the block's number, for a walk of that many dims."""
+        kernel, space, lanes = self._kernel, self._space, self._tile.lanes
+
+        def along(axes: Sequence[int], count: int, later_dims: int = 0) -> Walk:
+            index = number(later_dims + 1) * count + kernel.arange("lane", count, later_dims)
+            return kernel.walk(space, axes, index, inside)
+
+        flat = along(space.reduced, lanes)
+        if not self._group:
+            return _Block(flat, flat, [flat])
+        (*groups, word, field), (words, fields) = space.reduced, self._group
+        grouped = [
+            along(groups, lanes // (fields * words), later_dims=2),
+            kernel.walk(space, [word], kernel.arange("word", words, 1), inside=True),
+            kernel.walk(space, [field], kernel.arange("field", fields), inside=True),
+        ]
+        return _Block(flat, along([*groups, word], lanes // fields), grouped)
+
+    def _weights(self, fold: Node, block: _Block) -> list[Node]:
+        """The weights, or their levels, zeros and scales. They are zero past the end of a row."""
+        parts = factors(fold).weight
+        given = {}
+        for load in (each for each in _plain_loads(parts) if not each.is_float):
+            # Loaded as rows, the words leave each thread with the same lanes of every column.
+            words = self._writer.text(self._values.value(load, [self._columns(1), block.stored]))
+            groups = self._tile.lanes // math.prod(self._group)
+            shape = [*self._batch, self._tile.columns, groups, self._group[0], 1]
+            given[load] = self._writer.once(
+                "words", f"tl.reshape({words}, {shape})", load.dtype, Shape()
+            )
+        walks = [self._columns(self._rank), *block.grouped]
+        return [self._values.value(each, walks, given) for each in parts]
+
+    def _activations(self, fold: Node, block: _Block) -> Node:
+        x = self._values.value(factors(fold).activation, [self._rows(), block.flat])
+        return self._writer.keep("x", where(block.flat.valid, x, 0))
+
+    def _statistics(self, folds: Sequence[Node], held: list[_Block]) -> None:
+        """Folds over the activations alone. Every program takes them, which saves a launch."""
+        kernel, lanes = self._kernel, self._statistics_lanes
+        tile = Tile(rows=self._tile.rows, lanes=lanes, unroll=1, warps=self._tile.warps)
+        spec = KernelSpec("", (), (Operand("", None, ()),), 0, 0, False, tile, kernel.flags)
+        folder, length = Folder(Addresser(spec, self._writer)), kernel.size(self._space.length)
+        for fold, run in self._sweep(folder, folds, held).items():
+            state = folder.across_lanes(fold.detail.reduction, [(lanes, run)], False, length)
+            self._values.folded.update(zip(fields_of(fold), state, strict=True))
+        kernel.helpers += folder.helpers
+
+    def _lifted(self, fold: Node, at: Walk) -> State:
+        values = (self._values.value(arg, [self._rows(), at]) for arg in fold.args)
+        pairs = zip(values, fold.detail.reduction.identity, strict=True)
+        return tuple(where(at.valid, value, empty) for value, empty in pairs)
+
+
+class _Fma(_Schedule):
+    """One row to a program, which holds all its weights in registers."""
+
+    def __init__(self, values: Evaluator, part: Part, tile: MatvecTile, program: Node):
+        super().__init__(values, part, tile, program)
+        self._row = const(0, torch.int32)
+        if part.rows:
+            # Programs with the same weights are neighbours, and so find them in the L2 cache.
+            rows = self._kernel.size(extent(self._space, part.rows), "rows", torch.int32)
+            self._row = self._writer.keep("row", apply(Op.REST, program, rows))
+            self._tile_number = self._writer.keep("tile", apply(Op.QUOTIENT, program, rows))
+
+    def _rows(self) -> Walk:
+        return Walk(self._part.rows, cast(self._row, self._kernel.index_dtype))
+
+    def _held_blocks(self) -> list[_Block]:
+        def block(number: int) -> _Block:
+            inside = (number + 1) * self._tile.lanes <= self._space.length
+            return self._block(lambda _: const(number, torch.int32), inside)
+
+        return list(map(block, range(self._tile.blocks)))
+
+    def _sweep(
+        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
+    ) -> dict[Node, list[State]]:
+        return {fold: [self._lifted(fold, block.flat) for block in held] for fold in folds}
+
+    def _products(self, held: list[_Block]) -> list[Node]:
+        summed = "tl.sum(tl.sum(tl.sum({}, 3), 2), 1)" if self._group else "tl.sum({}, 1)"
+        terms = ([self._term(fold, block) for block in held] for fold in self._part.dots)
+        return [
+            self._kernel.line("total", summed, functools.reduce(Node.__add__, t)) for t in terms
+        ]
+
+    def _term(self, fold: Node, block: _Block) -> Node:
+        x, (weights, *of_group) = self._activations(fold, block), self._weights(fold, block)
+        if not of_group:
+            return x * weights
+        # The zero and the scale are applied to a word's sum, and not to each of its weights.
+        shape = [self._tile.lanes // math.prod(self._group), *self._group]
+        x = self._writer.once("x", f"tl.reshape({self._writer.text(x)}, {shape})", x.dtype, Shape())
+        levels = self._kernel.line("in_word", "tl.sum({}, 3, keep_dims=True)", x * weights)
+        ones = self._kernel.line("in_word", "tl.sum({}, 2, keep_dims=True)", x)
+        zeros, scales = of_group
+        return (levels - zeros * ones) * scales
+
+
+class _Dot(_Schedule):
+    """Up to 16 rows on tensor cores. The loop is pipelined, and its last step is loaded first.
+
+    A narrow tile cannot keep several warps busy, so each takes one of a step's blocks. Those make
+    the batch dim of the product, in front of a block's own dims.
+    """
+
+    @property
+    def _span(self) -> int:
+        return self._tile.lanes * self._tile.blocks
+
+    @property
+    def _steps(self) -> int:
+        return (self._space.length - 1) // self._span
+
+    @property
+    def _batch(self) -> list[int]:
+        return [self._tile.blocks] if self._tile.blocks > 1 else []
+
+    @property
+    def _statistics_lanes(self) -> int:
+        return min(at_least(self._space.length), _STATISTICS_LANES)
+
+    def _rows(self) -> Walk:
+        index = self._kernel.arange("row", self._tile.rows, 1)
+        return self._kernel.walk(self._space, self._part.rows, index, inside=False)
+
+    def _loop(self, steps: int) -> contextlib.AbstractContextManager[Node]:
+        return self._writer.loop("step", const(0, torch.int32), const(steps, torch.int32))
+
+    def _step(self, step: Node, inside: bool) -> _Block:
+        def number(dims: int) -> Node:
+            count = self._tile.blocks
+            return (
+                step * count + self._kernel.arange("block", count, dims + 1) if count > 1 else step
+            )
+
+        return self._block(number, inside)
+
+    def _held_blocks(self) -> list[_Block]:
+        return [self._step(const(self._steps, torch.int32), self._space.length % self._span == 0)]
+
+    def _sweep(
+        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
+    ) -> dict[Node, list[State]]:
+        kernel, space, lanes = self._kernel, self._space, self._statistics_lanes
+        shape, lane = Shape(self._tile.rows, lanes), kernel.arange("lane", lanes)
+        runs = {fold: [folder.start(fold.detail.reduction, shape)] for fold in folds}
+        with self._loop(ceil_div(space.length, lanes)) as step:
+            at = kernel.walk(space, space.reduced, step * lanes + lane, space.length % lanes == 0)
+            for fold, (so_far,) in runs.items():
+                states = [so_far, self._lifted(fold, at)]
+                folder.update(so_far, folder.in_thread(fold.detail.reduction, states, False))
+        return runs
+
+    def _products(self, held: list[_Block]) -> list[Node]:
+        tile, dots = self._tile, self._part.dots
+        zeros = f"tl.zeros({[*self._batch, tile.rows, tile.columns]}, tl.float32)"
+        totals = [self._kernel.line("total", zeros) for _ in dots]
+
+        def accumulate(block: _Block) -> None:
+            for fold, total in zip(dots, totals, strict=True):
+                self._accumulate(total, fold, block)
+
+        if self._steps:
+            with self._loop(self._steps) as step:
+                accumulate(self._step(step, inside=True))
+        accumulate(*held)
+        return [
+            self._kernel.line("total", "tl.sum({}, 0)", t) if self._batch else t for t in totals
+        ]
+
+    def _accumulate(self, total: Node, fold: Node, block: _Block) -> None:
+        x, parts = self._activations(fold, block), self._weights(fold, block)
+        weights = dequantized(*parts) if self._group else parts[0]
+        kind = TYPES[fold.detail.reduction.dtype][1]
+        a, b = (f"{self._writer.tensor(each)}.to({kind})" for each in (x, weights))
+        if self._group:
+            b = f"tl.reshape({b}, {[*self._batch, self._tile.columns, self._tile.lanes]})"
+        into, order = self._writer.text(total), (0, 2, 1) if self._batch else (1, 0)
+        self._writer.line(f"{into} = tl.dot({a}, tl.permute({b}, {order}), {into})")
