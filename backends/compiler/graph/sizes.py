@@ -45,7 +45,10 @@ class Sizes:
         found = [(line[0], Source(i, dim, *line[1:])) for i, dim, line in lines if line]
         # A size that is the symbol itself is the best source for it.
         for theirs, source in sorted(found, key=lambda pair: pair[1][2:] != (1, 0)):
-            if theirs not in self._names:
+            twins = [other for other in self._names if given.get(other, "") == given.get(theirs)]
+            if twins:  # With a range of 1 to 2, export leaves one `Dim` as unrelated symbols.
+                self._names[theirs] = self._names[twins[0]]
+            elif theirs not in self._names:
                 suffix = "" if source.dim is None else f"_dim{source.dim}"
                 label = re.sub(r"\W+", "_", labels[source.input]).strip("_") + suffix
                 name = given.get(theirs, label)
@@ -55,7 +58,8 @@ class Sizes:
 
         data = env.to_json(locations=False)
         known = [row for row in data["symbols"] if row[0] in self._names]
-        data["symbols"] = [[self._names[name], *rest] for name, *rest in known]
+        ours = {self._names[name]: rest for name, *rest in known}
+        data["symbols"] = [[name, *rest] for name, rest in ours.items()]
         if not self._rename(data["nodes"]):
             raise NotImplementedError("export assumed something of a size that no input gives")
         self.env = symshape.ShapeEnv.from_json(data)
