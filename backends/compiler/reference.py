@@ -11,7 +11,16 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from truefold.backends.compiler.errors import LoweringError
-from truefold.backends.compiler.graph import block_writer, flat, normalize, traits
+from truefold.backends.compiler.graph import (
+    block_writer,
+    flat,
+    normalize,
+    quantization,
+    reinplace,
+    signatures,
+    weight_forms,
+)
+from truefold.backends.compiler.graph.derived_weights import DerivedWeights
 from truefold.backends.runtime.backend import MethodCompileSpec
 from truefold.compat.torch_internals.graphs import export
 
@@ -40,17 +49,22 @@ def preprocess(
     programs: Mapping[str, ExportedProgram], method_compile_spec: MethodCompileSpec
 ) -> dict[str, Any]:
     """Each program as a block of ATen calls."""
-    check_keys("reference", method_compile_spec, ())
+    check_keys("reference", method_compile_spec, ("weights",))
     program = flat.flatten(programs)
     context = block_writer.Context(flat.device_of(programs), program.weights)
-    methods = {}
+    weights, methods = DerivedWeights(context, program.changing_weights()), {}
     for name, graph in program.graphs.items():
+        if bits := quantization.bits_of(method_compile_spec[name]):
+            weight_forms.as_linear(graph, weights, lambda weight: True)
+            quantization.quantize(graph, weights, bits)
+        if normalize.updated(graph):
+            reinplace.reinplace(graph, signatures.sizes_of(programs[name]), context)
         overwrite_dead_operands(graph)
         methods[name] = block_writer.write(graph, context)
     if context.problems:
         raise LoweringError(context.problems)
-    sources = traits.weight_sources(programs, context.weights)
-    return {"weights": context.weights, "methods": methods, "sources": sources}
+    weights.drop_unread(program.graphs.values(), programs)
+    return {"weights": context.weights, "methods": methods, "sources": weights.sources(programs)}
 
 
 def check_keys(backend: str, spec: MethodCompileSpec, known: Collection[str]) -> None:
@@ -58,7 +72,7 @@ def check_keys(backend: str, spec: MethodCompileSpec, known: Collection[str]) ->
     for key in (key for options in spec.values() for key in options if key not in known):
         close = difflib.get_close_matches(key, known, 1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
-        choices = f"its options are {', '.join(known)}" if known else "it has none"
+        choices = f"its options are {', '.join(known)}"
         raise ValueError(f"the {backend} backend has no option {key!r}{hint}; {choices}")
 
 

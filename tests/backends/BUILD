@@ -43,6 +43,7 @@ pytest_tests(
     deps = [
         ":files",
         ":programs",
+        "//bench",
         "//tests/reductions:support",
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 
 from truefold import compat, symshape
 from truefold.backends.compiler.errors import LoweringError
-from truefold.backends.compiler.fusion import variants
+from truefold.backends.compiler.fusion import anchored, variants
 from truefold.backends.compiler.fusion.fusion_group import Subgraph
 from truefold.backends.runtime.fusion import kernel_record
 from truefold.compat import compiler, launcher, routes
@@ -46,8 +47,9 @@ class Library:
     def __init__(self) -> None:
         self._archs: dict[KernelSource, set[str]] = {}
 
-    def planner(self, archs: Sequence[str]) -> Callable[..., dict[str, Any] | str]:
-        return functools.partial(self._slot, archs)
+    def planner(self, archs: Sequence[str], overlap: bool) -> Callable[..., dict[str, Any] | str]:
+        """With `overlap`, every kernel takes part in programmatic dependent launch."""
+        return functools.partial(self._slot, archs, overlap)
 
     def compile(self) -> list[dict[str, Any]]:
         """The `kernels` of the processed module."""
@@ -61,9 +63,14 @@ class Library:
         return [kernel_record.encode(source, built) for source, built in binaries.items()]
 
     def _slot(
-        self, archs: Sequence[str], subgraph: Subgraph, env: symshape.ShapeEnv
+        self, archs: Sequence[str], overlap: bool, subgraph: Subgraph, env: symshape.ShapeEnv
     ) -> dict[str, Any] | str:
-        plans = variants.every_branch(env, lambda fork: subgraph.computation(fork.adopt), make_plan)
+        def prepare(fork: symshape.ShapeEnv) -> Callable[[], Plan]:
+            if anchored.is_anchored(subgraph):
+                return anchored.prepare(subgraph, fork.adopt)
+            return functools.partial(make_plan, subgraph.computation(fork.adopt))
+
+        plans = variants.every_branch(env, prepare, lambda plan: plan())
         found = list(itertools.islice(plans, _MAX_VARIANTS + 1))
         if len(found) > _MAX_VARIANTS:
             return f"the range of its sizes needs over {_MAX_VARIANTS} variants; narrow it"
@@ -71,19 +78,29 @@ class Library:
         group = {
             "operations": subgraph.operations,
             "shape": subgraph.shape,
-            "variants": [self._variant(fork, plan, inherited, archs) for fork, plan in found],
+            "variants": [
+                self._variant(fork, plan, inherited, archs, overlap) for fork, plan in found
+            ],
         }
         return {"group": group}
 
     def _variant(
-        self, env: symshape.ShapeEnv, plan: Plan, inherited: int, archs: Sequence[str]
+        self,
+        env: symshape.ShapeEnv,
+        plan: Plan,
+        inherited: int,
+        archs: Sequence[str],
+        overlap: bool,
     ) -> dict[str, Any]:
         launches = []
         for launch in plan.launches:
-            self._archs.setdefault(launch.source, set()).update(archs)
+            source = launch.source
+            if overlap:
+                source = dataclasses.replace(source, leads=True, follows=True)
+            self._archs.setdefault(source, set()).update(archs)
             launches.append(
                 {
-                    "kernel": list(self._archs).index(launch.source),
+                    "kernel": list(self._archs).index(source),
                     "grid": [symshape.to_json(count) for count in launch.grid],
                     "pointers": [[buffer, symshape.to_json(at)] for buffer, at in launch.pointers],
                     "numbers": [symshape.to_json(number) for number in launch.numbers],

@@ -116,7 +116,8 @@ class FusedWriter(BlockWriter):
 
     def _launch(self, group: Group) -> None:
         inputs = [self._memory(self._layouts[n].root) for n in group.inputs if n in self._layouts]
-        outputs = [self._allocate(node) for node in group.outputs]
+        # A write goes into one of the inputs.
+        outputs = [self._allocate(n) for n in group.outputs if not export.writes_arguments(n)]
         content = self._launches[group]
         self.add("truefold.launch", self._slot(content, id(content)), *inputs, *outputs)
 

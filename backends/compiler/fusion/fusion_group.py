@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,7 +67,11 @@ class Subgraph:
 
     @property
     def operations(self) -> list[str]:
-        return [name for call in self.calls if (name := rule_name(call.target))]
+        return [
+            rule_name(call.target) or call.target.__name__
+            for call in self.calls
+            if call.target is not operator.getitem
+        ]
 
     @property
     def shape(self) -> str:
@@ -85,6 +89,17 @@ class Subgraph:
         Raises:
             NotFusable: The calls do not make one kernel.
         """
+        specs, _, results = self.lowered(convert, known, {})
+        outputs, strides = zip(*results, strict=True)
+        return iteration_space.assemble(self.title, specs, outputs, strides, known).computation
+
+    def lowered(
+        self, convert: Callable[[Any], Any], known: Any, rules: Mapping[Any, Callable[..., Any]]
+    ) -> tuple[list[TensorSpec], list[lazy.Lazy], list[tuple[Any, tuple[Any, ...]]]]:
+        """The inputs' specs, the lazy inputs, and the lazy outputs with their strides.
+
+        `rules` come before the generator's own.
+        """
 
         def of(nest: Any) -> Any:
             return map_aggregate(nest, one)
@@ -101,10 +116,12 @@ class Subgraph:
             if target is operator.getitem:
                 values.append(values[args[0].number][args[1]])
                 continue
+            if target in rules:
+                values.append(rules[target](*of(args), **of(kwargs)))
+                continue
             made = lowering.lower(target, of(args), of(kwargs), of(results), known)
             values.append(made if export.returns_several(target) else made[0])
-        outputs, strides = zip(*of(self.outputs), strict=True)
-        return iteration_space.assemble(self._title(), specs, outputs, strides, known).computation
+        return specs, values[: len(specs)], list(of(self.outputs))
 
     def run_in_aten(self, convert: Callable[[Any], Any], *buffers: torch.Tensor) -> None:
         """Does a launch's work by torch's operations, which take an empty tensor too."""
@@ -133,7 +150,8 @@ class Subgraph:
             return None
         return "it is one small step, with nothing to fuse it with"
 
-    def _title(self) -> str:
+    @property
+    def title(self) -> str:
         names = dict.fromkeys(name for name in self.operations if lowering.kind_of(name) != "view")
         notable = [name for name in names if name not in _UNREMARKABLE] or list(names)
         return "_".join(name.rpartition(":")[2].strip("_") for name in notable[:3])

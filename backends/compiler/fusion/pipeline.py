@@ -48,22 +48,34 @@ class Fusion(Generic[T]):
     why: Callable[[Node], str]
 
 
-def plan(graph: Graph, layouts: Layouts, sizes: Sizes, planner: Planner[T]) -> Fusion[T]:
-    """Partitions a graph that has been through `detach_numbers`, and plans each group."""
-    subgraphs = Subgraphs(layouts, sizes)
+def plan(
+    graph: Graph,
+    layouts: Layouts,
+    sizes: Sizes,
+    planner: Planner[T],
+    claimed: Mapping[Node, Group] | None = None,
+) -> Fusion[T]:
+    """Partitions a graph that has been through `detach_numbers`, and plans each group.
+
+    `claimed` has the groups that are already formed, each of nodes that follow each other.
+    """
+    subgraphs, claimed = Subgraphs(layouts, sizes), claimed or {}
     groups = partition(
         graph,
-        fusable=lambda node: subgraphs.obstacle(node) is None,
+        fusable=lambda node: node not in claimed and subgraphs.obstacle(node) is None,
         fits=lambda group: subgraphs.refusal(group) is None,
         is_view=layouts.is_view,
         main_inputs=functools.cache(subgraphs.main_inputs),
     )
+    groups.update(claimed)
     requires = _conditions(layouts, groups)
     launches, left = _plan(groups, subgraphs, planner, sizes.env, requires)
 
     def why(node: Node) -> str:
         if node in groups:
             return left[groups[node]]
+        if "why" in node.meta:
+            return str(node.meta["why"])
         unit = (node, *(user for user in node.users if user.target is operator.getitem))
         return (
             subgraphs.obstacle(node) or subgraphs.refusal(Group(unit)) or "its result is read early"
@@ -78,16 +90,18 @@ def fuse(
     context: block_writer.Context,
     planner: Planner[dict[str, Any]],
     fixed: Collection[str] = (),
+    claim: Callable[[Layouts], Mapping[Node, Group]] = lambda layouts: {},
 ) -> dict[str, Any]:
     """The fused block of `graph`, with its symbols, slots and conditions. `graph` is used up.
 
-    `fixed` names the weights that are sure to stay contiguous and aligned.
+    `fixed` names the weights that are sure to stay contiguous and aligned. `claim` forms groups
+    before the partitioner does.
     """
     matmul_passes.broadcast_outer_products(graph)
     detach_numbers(graph, sizes)
     normalize.remove_unused(graph)
     layouts = Layouts(graph, sizes, context.device)
-    fusion = plan(graph, layouts, sizes, planner)
+    fusion = plan(graph, layouts, sizes, planner, claim(layouts))
     writer = FusedWriter(
         graph, context, sizes, layouts, fusion.groups, fusion.launches, fusion.why, fixed
     )

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from truefold.backends.compiler import reference
 from truefold.backends.compiler.errors import LoweringError, Problem
-from truefold.backends.compiler.fusion import aot_planner, attention_passes, pipeline, weight_passes
-from truefold.backends.compiler.graph import block_writer, flat, normalize, signatures, traits
+from truefold.backends.compiler.fusion import (
+    aot_planner,
+    attention_operands,
+    attention_passes,
+    claims,
+    convolution_passes,
+    pipeline,
+    weight_passes,
+)
+from truefold.backends.compiler.fusion.layouts import Layouts
+from truefold.backends.compiler.fusion.partition import Group
+from truefold.backends.compiler.graph import (
+    block_writer,
+    flat,
+    normalize,
+    quantization,
+    reinplace,
+    signatures,
+    weight_forms,
+)
+from truefold.backends.compiler.graph.derived_weights import DerivedWeights
 from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.backend import MethodCompileSpec
-from truefold.backends.runtime.format import aliasing
 from truefold.compat.torch_internals.graphs import export
 
-_OPTIONS = ("archs", "cuda_graphs")
+_OPTIONS = ("archs", "cuda_graphs", "weights")
 _WAITING = ("check_errors", "cholesky", "eig", "eigh", "inv", "inverse", "pinv", "solve", "svd")
 
 
@@ -29,67 +48,108 @@ def preprocess(
     reference.check_keys("triton", method_compile_spec, _OPTIONS)
     archs = {name: aot_planner.architectures(spec) for name, spec in method_compile_spec.items()}
     graphs = {name: _wants_graphs(spec) for name, spec in method_compile_spec.items()}
+    bits = {name: quantization.bits_of(spec) for name, spec in method_compile_spec.items()}
     program = flat.flatten(programs)
     context = block_writer.Context(flat.device_of(programs), program.weights)
-    changing = _changing_weights(program)
-    library, methods = aot_planner.Library(), {}
+    sizes = {name: signatures.sizes_of(each) for name, each in programs.items()}
+    trial = block_writer.Context(context.device, dict(context.weights))
     for name, graph in program.graphs.items():
-        sizes = signatures.sizes_of(programs[name])
-        context.problems += _cpu_only(graph) if archs[name] else []
-        context.problems += _uncapturable(graph, sizes, context.device) if graphs[name] else []
-        methods[name] = _method(graph, sizes, context, library.planner(archs[name]), changing)
+        trial.problems += _cpu_only(graph) if archs[name] else []
+        trial.problems += _uncapturable(graph, sizes[name], context.device) if graphs[name] else []
+        block_writer.write(graph, trial)
+    if trial.problems:
+        raise LoweringError(trial.problems)
+
+    changing = program.changing_weights()
+    weights = DerivedWeights(context, changing)
+    by_rows = {
+        weight.target
+        for name, graph in program.graphs.items()
+        for node, weight in weight_forms.products(graph, weights).items()
+        if bits[name] or claims.has_few_rows(weight_forms.input_of(node), sizes[name])
+    }
+    for name, graph in program.graphs.items():
+        _derive_weights(graph, weights, by_rows, bits[name])
+    weights.drop_unread(program.graphs.values(), programs)
+    for name in context.weights.keys() - changing:
+        context.weights[name] = _addressable(context.weights[name])
+
+    library = aot_planner.Library()
+    methods = {
+        name: _method(
+            graph, sizes[name], context, functools.partial(library.planner, archs[name]), changing
+        )
+        for name, graph in program.graphs.items()
+    }
     if context.problems:
         raise LoweringError(context.problems)
     return {
         "weights": context.weights,
         "kernels": library.compile(),
         "methods": methods,
-        "sources": traits.weight_sources(programs, context.weights),
+        "sources": weights.sources(programs),
     }
+
+
+def _derive_weights(
+    graph: Graph, weights: DerivedWeights, by_rows: Collection[object], bits: int | None
+) -> None:
+    """The passes that change which weights `graph` reads.
+
+    `by_rows` names the matrices that some method's kernels need stored as a linear layer's.
+    """
+    convolution_passes.fold_batch_norms(graph, weights)
+    convolution_passes.use_channels_last(graph, weights)
+    attention_operands.expand_repeats(graph)
+    attention_operands.pack_biases(graph)
+    weight_forms.as_linear(graph, weights, lambda weight: weight.target in by_rows)
+    normalize.merge_duplicates(graph)
+    weights.fold(graph)
+    if bits:
+        quantization.quantize(graph, weights, bits)
 
 
 def _method(
     graph: Graph,
     sizes: Sizes,
     context: block_writer.Context,
-    planner: pipeline.Planner[dict[str, Any]],
+    planner: Callable[[bool], pipeline.Planner[dict[str, Any]]],
     changing: frozenset[str],
 ) -> dict[str, Any]:
     """One method of the processed module. `graph` is used up.
 
     `changing` names the weights that some method updates, or that share memory with one.
     """
-    plain = block_writer.write(graph, context)
-    if context.problems:
-        return {}
     placeholders = graph.find_nodes(op="placeholder")
     updated = [placeholders.index(n) for n in normalize.updated(graph) if n in placeholders]
-    for name in context.weights.keys() - changing:
-        context.weights[name] = _addressable(context.weights[name])
-    weight_passes.pad_wide_outputs(graph, context.weights, changing)
+    reinplace.reinplace(graph, sizes, context)
+    plain = block_writer.write(graph, context)
+    weight_passes.pad_wide_outputs(graph, context.weights, changing, sizes)
     attention_passes.prepare_masks(graph, sizes)
-    fixed = {
-        n for n, w in context.weights.items() if n not in changing and w.device == context.device
-    }
-    fused = pipeline.fuse(graph, sizes, context, planner, fixed)
+    here = {n: w for n, w in context.weights.items() if w.device == context.device}
+    constant = here.keys() - changing
+    state = {n for n in changing & here.keys() if _is_addressable(here[n])}
+
+    def claim(layouts: Layouts) -> Mapping[Node, Group]:
+        return claims.Claims(graph, layouts, sizes, constant, state).groups
+
+    # A step of products with few rows is many short kernels, whose launches are worth hiding.
+    products = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    few = [claims.has_few_rows(node.all_input_nodes[0], sizes) for node in products]
+    overlap = bool(few) and all(few)
+    fused = pipeline.fuse(graph, sizes, context, planner(overlap), constant | state, claim)
     return {**fused, "plain": plain, "updated": updated}
 
 
+def _is_addressable(weight: torch.Tensor) -> bool:
+    return weight.is_contiguous() and not weight.storage_offset()
+
+
 def _addressable(weight: torch.Tensor) -> torch.Tensor:
-    if weight.is_contiguous() and not weight.storage_offset():
+    if _is_addressable(weight):
         return weight
     with torch.inference_mode(False):
         return weight.clone(memory_format=torch.contiguous_format)
-
-
-def _changing_weights(program: flat.FlatProgram) -> frozenset[str]:
-    nodes = [node for graph in program.graphs.values() for node in normalize.updated(graph)]
-    updated = [program.weights[str(node.target)] for node in nodes if node.op == "get_attr"]
-    return frozenset(
-        name
-        for name, weight in program.weights.items()
-        if any(weight is other or aliasing.may_overlap(weight, other) for other in updated)
-    )
 
 
 def _wants_graphs(spec: Mapping[str, Any]) -> bool:

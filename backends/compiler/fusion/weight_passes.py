@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
+from truefold.backends.compiler.fusion import claims
 from truefold.backends.compiler.graph import normalize
+from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
@@ -15,7 +17,7 @@ _WIDE = 1024
 
 
 def pad_wide_outputs(
-    graph: Graph, weights: dict[str, torch.Tensor], changing: frozenset[str]
+    graph: Graph, weights: dict[str, torch.Tensor], changing: frozenset[str], sizes: Sizes
 ) -> None:
     """Gives a wide 16-bit linear layer a few more outputs, which are then sliced off.
 
@@ -24,6 +26,8 @@ def pad_wide_outputs(
     """
     for node in graph.find_nodes(op="call_function", target=aten.linear.default):
         x, *parameters = (arg for arg in export.named_arguments(node).values() if arg is not None)
+        if claims.has_few_rows(x, sizes):
+            continue
         if any(each.op != "get_attr" or each.target in changing for each in parameters):
             continue
         matrix, *bias = (weights[each.target] for each in parameters)

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from truefold.backends.compiler.errors import Problem
+from truefold.backends.compiler.graph import markers
 from truefold.backends.runtime.errors import FormatError
 from truefold.backends.runtime.format import aliasing
 from truefold.backends.runtime.program import operators
@@ -65,6 +66,12 @@ class BlockWriter:
 
     def call(self, node: Node) -> None:
         """Appends the step that does what `node` does."""
+        if node.target is markers.written:
+            self.values[node] = self.value(node.all_input_nodes[0])
+            return
+        if node.target is markers.dequantized:
+            self.values[node] = self._dequantized(node)
+            return
         args, kwargs = list(node.args), dict(node.kwargs)
         if export.is_operator(node.target):
             args, kwargs = export.by_position(node)
@@ -106,6 +113,19 @@ class BlockWriter:
             return {"layout": "strided"}
         self.context.problems.append((user, f"{user.target} has the argument {value!r}"))
         return None
+
+    def _dequantized(self, node: Node) -> Argument:
+        words, scales, zeros, bits = self.argument(node.args, node)
+        matrix, add = node.meta["val"], self.add
+        options = {"dtype": {"dtype": "int32"}, "device": {"device": "module"}}
+        shifts = add("aten.arange.start_step", 0, 32, bits, **options)
+        fields = add("aten.unsqueeze.default", words, 3)  # [outputs, groups, words, 1]
+        shifted = add("aten.bitwise_right_shift.Tensor", fields, shifts)
+        levels = add("aten.bitwise_and_.Scalar", shifted, 2**bits - 1)
+        centred = add("aten.sub.Tensor", add("aten.flatten.using_ints", levels, 2), zeros)
+        return add(
+            "aten.reshape.default", add("aten.mul_.Tensor", centred, scales), [*matrix.shape]
+        )
 
     def _attribute(self, node: Node) -> Argument:
         if "graph" in node.meta:

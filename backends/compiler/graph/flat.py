@@ -39,6 +39,16 @@ class FlatProgram:
     graphs: dict[str, Graph]
     weights: dict[str, torch.Tensor]
 
+    def changing_weights(self) -> frozenset[str]:
+        """The weights that some method updates, or that share memory with one."""
+        nodes = [node for graph in self.graphs.values() for node in normalize.updated(graph)]
+        updated = [self.weights[str(node.target)] for node in nodes if node.op == "get_attr"]
+        return frozenset(
+            name
+            for name, weight in self.weights.items()
+            if any(weight is other or aliasing.may_overlap(weight, other) for other in updated)
+        )
+
 
 def flatten(programs: Mapping[str, ExportedProgram]) -> FlatProgram:
     """What a preprocess function is given, made simple. The programs are left as they are.

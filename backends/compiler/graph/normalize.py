@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from truefold.backends.compiler.graph import markers
 from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
@@ -48,10 +49,40 @@ def remove_unused(graph: Graph) -> None:
     """Erases the calls that nothing reads, unless they check, update or draw random numbers."""
     for node in reversed(graph.nodes):
         name = export.base_name(node.target) or ""
-        matters = name.startswith(_CHECKS) or name == "copy_" or export.is_random(node.target)
+        updates = name == "copy_" or node.target is markers.written
+        matters = is_check(node) or updates or export.is_random(node.target)
         opaque = node.op == "call_function" and not name and node.meta.get("val") is None
         if not (node.users or matters or opaque or node.op in ("placeholder", "output")):
             graph.erase_node(node)
+
+
+def merge_duplicates(graph: Graph) -> None:
+    """Makes each distinct call once, as a mask that every layer builds. `graph` is functional."""
+    results, first = memory_of(_results(graph)), dict[str, Node]()
+    for node in graph.nodes:
+        if is_repeatable(node) and node not in results and _holds_tensors(node):
+            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if twin is not node and not node.meta.get("unbacked_bindings"):
+                node.replace_all_uses_with(twin)
+    remove_unused(graph)
+
+
+def is_check(node: Node) -> bool:
+    """Whether `node` is there to raise an error."""
+    return (export.base_name(node.target) or "").startswith(_CHECKS)
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether `node` is an ATen call that does nothing but give the same for the same arguments."""
+    name = export.base_name(node.target)
+    if name is None or "empty" in name or is_check(node):
+        return False
+    return not export.is_random(node.target) and not export.writes_arguments(node)
+
+
+def may_be_view(node: Node) -> bool:
+    """Whether the value of `node` may share memory with one of its arguments."""
+    return _holds_tensors(node) and not owns_memory(node)
 
 
 def updated(graph: Graph) -> list[Node]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _pytree as pytree
 
 from truefold.compat import versions
@@ -95,6 +96,12 @@ def returns_fresh_memory(target: object) -> bool:
         return False
     composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     return not composite or base_name(target) in _FRESH_COMPOSITES
+
+
+def returns_view(target: object) -> bool:
+    """Whether the schema of `target` says that its result may share an argument's memory."""
+    returns = target._schema.returns if isinstance(target, torch._ops.OpOverload) else ()
+    return any(result.alias_info for result in returns)
 
 
 def returns_several(target: Any) -> bool:
@@ -199,6 +206,20 @@ def example(like: Any, sizes: Sequence[Any], dtype: torch.dtype | None = None) -
     env = like.fake_mode.shape_env
     with like.fake_mode, env.suppress_guards() if env else contextlib.nullcontext():
         return torch.empty(list(sizes), dtype=dtype or like.dtype, device=like.device)
+
+
+def example_result(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What a call gives on example values, at least one of them fake, with no new guard."""
+    given = leaves((args, kwargs))
+    mode = next(x.fake_mode for x in given if hasattr(x, "fake_mode"))
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor,
+        lambda x: x if hasattr(x, "fake_mode") else mode.from_tensor(x),
+        (args, kwargs),
+    )
+    guards = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    with mode, guards, torch.no_grad(), enable_python_dispatcher():
+        return target(*args, **kwargs)
 
 
 def dimension_names(sizes: Sequence[Any]) -> dict[str, str]:

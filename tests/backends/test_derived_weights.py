@@ -1,0 +1,141 @@
+"""What the triton backend works out from a model's weights, and loading new ones after that."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.backends.programs import BATCH, export, fused, kernels, report
+from truefold import backends
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
+        self.early_norm = nn.BatchNorm2d(8, affine=False)
+        self.depthwise = nn.Conv2d(8, 8, 3, padding="same", groups=8, bias=False)
+        self.norm, self.last = nn.BatchNorm2d(8), nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = (x + self.norm(self.depthwise(self.early_norm(x)))).relu()
+        return self.last(x), x.flatten(1)
+
+
+class Convolutions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.channel_strides = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "conv" in str(operator):
+            self.channel_strides.append(args[0].stride(1))
+        return operator(*args, **kwargs or {})
+
+
+def trained():
+    model = Residual()
+    for _ in range(3):
+        model(torch.randn(4, 3, 8, 8) * 3 + 1)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    return model.eval().requires_grad_(False)
+
+
+def check(module, model, *inputs):
+    got = module(*(x.to(module.device) for x in inputs))
+    torch.testing.assert_close(got, model(*inputs), check_device=False, rtol=1e-2, atol=1e-2)
+    return got
+
+
+def left(module):
+    return {each["op"].split(".")[1] for each in report(module)["left to ATen"]}
+
+
+def test_batch_norms_fold_and_convolutions_are_channels_last(kernel_device):
+    torch.manual_seed(0)
+    model, x = trained(), torch.randn(2, 3, 8, 8)
+    module = fused(model, x, dims=[{0: BATCH}])
+    assert left(module) == {"conv2d", "max_pool2d"}
+    assert sum(x.dim() == 4 for x in module.state_dict().values()) == 3
+    with Convolutions() as seen:
+        image, _ = module(x.to(module.device))
+    assert seen.channel_strides == [1] * 3
+    assert image.is_contiguous()
+    check(module, model, torch.randn(1, 3, 8, 8))
+
+    own, other = copy.deepcopy(module.state_dict()), trained()
+    module.load_state_dict(other.state_dict())
+    check(module, other, x)
+    module.load_state_dict(own)
+    check(module, model, x)
+
+
+class RelativeBias(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.gain = nn.Embedding(31, 2), nn.Parameter(torch.randn(8))
+        self.register_buffer("offset", torch.randn(8), persistent=False)
+
+    def forward(self, x):
+        places = torch.arange(x.shape[2], device=x.device)
+        bias = self.table(places[:, None] - places + 15).permute(2, 0, 1)[None]
+        query = x * (self.gain.exp() + self.offset)
+        return F.scaled_dot_product_attention(query, x, x, bias.expand(x.shape[0], -1, -1, -1))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_learned_bias_has_its_keys_innermost(kernel_device, monkeypatch, dynamic):
+    model, x = RelativeBias().requires_grad_(False), torch.randn(3, 2, 12, 8)
+    module = fused(model, x, dims=[{2: torch.export.Dim("length", max=16)} if dynamic else None])
+    made = {name for each in kernels(module) for name in each}
+    assert "exp" not in made and ("embedding" in made) == dynamic
+    model.table.weight.normal_()
+    model.gain.normal_()
+    module.load_state_dict(model.state_dict())
+    check(module, model, x)
+    masks, attention = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *a, **k: masks.append(a[3]) or attention(*a, **k)
+    )
+    module(x.to(module.device))
+    assert [(each.shape, each.stride(-1)) for each in masks] == [((1, 2, 12, 12), 1)]
+
+
+def test_a_narrow_weight_is_not_widened_and_a_result_is_not_a_weight(kernel_device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("levels", torch.randint(-8, 8, (6, 4), dtype=torch.int8))
+            self.register_buffer("scale", torch.rand(4))
+
+        def forward(self, x):
+            return x * (self.levels * self.scale), self.scale.sqrt()
+
+    model, x = Model(), torch.randn(6, 4)
+    module = fused(model, x)
+    assert set(module.state_dict()) == {"levels", "scale"}
+    check(module, model, x)[1].zero_()
+    check(module, model, x)
+
+
+def test_methods_share_what_is_derived(kernel_device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrix = nn.Parameter(torch.randn(8, 4))
+
+        def forward(self, x):
+            return x @ self.matrix
+
+    model = Model().requires_grad_(False)
+    programs = {"many": export(model, torch.ones(30, 8)), "few": export(model, torch.ones(1, 8))}
+    module = backends.lower(programs, "triton")
+    assert list(module.state_dict()) == ["matrix (transposed)"]
+    for method, rows in ((module.many, 30), (module.few, 1)):
+        x = torch.randn(rows, 8)
+        torch.testing.assert_close(method(x.to(module.device)).cpu(), model(x))
