@@ -72,6 +72,7 @@ _OPERATION_IN_TEXT: dict[object, str] = {
     ast.Gt: "gt",
     ast.GtE: "ge",
     **{name: name for name in ("abs", "ceil", "floor", "max", "min", "round")},
+    **{f"sym_{name}": name for name in ("max", "min")},
     "trunc": "int",
     "sym_float": "float",
     "_sym_sqrt": "sqrt",
