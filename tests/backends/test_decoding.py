@@ -163,14 +163,14 @@ GROUPED = {
 }
 
 
-def heads(queries, keys, dtype=torch.float32):
-    shapes = [(2, 6, queries, 24), (2, 2, keys, 24), (2, 2, keys, 8)]
+def heads(queries, keys, dtype=torch.float32, value_width=24):
+    shapes = [(2, 6, queries, 24), (2, 2, keys, 24), (2, 2, keys, value_width)]
     return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
 @pytest.mark.parametrize("function", GROUPED.values(), ids=GROUPED)
 def test_grouped_heads_are_read_in_place(kernel_device, function):
-    inputs = *heads(3, 70, torch.bfloat16), torch.randn(2, 6, 3, 70).bfloat16()
+    inputs = *heads(3, 70, torch.bfloat16, value_width=8), torch.randn(2, 6, 3, 70).bfloat16()
     module = fused(function, *inputs)
     assert len(kernels(module)) == 1 and schedules(module) == {"attention"}
     check(module, function, *inputs)
