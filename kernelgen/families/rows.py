@@ -6,6 +6,7 @@ from truefold.kernelgen.emit import row_kernel
 from truefold.kernelgen.emit.expanding import Flags, flags_in_force
 from truefold.kernelgen.families.launches import Plan, launch_of, plan_splits
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
+from truefold.kernelgen.ir.expression import walk
 from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, partial_states, stages
 from truefold.kernelgen.tiling import forcing
 from truefold.kernelgen.tiling.heuristics import Workload, ceil_div
@@ -36,6 +37,7 @@ def _workload(computation: Computation, layout: Layout, flags: Flags) -> Workloa
         stores_elements=bool(elementwise) and not (with_the_fold and need_no_fold(elementwise)),
         state_bytes=sum(ITEM_BYTES[arg.dtype] for fold in folds for arg in fold.args),
         lane_by_lane=is_lane_by_lane(computation.stores, "tl_reduce" in flags),
+        element_nodes=len(list(walk(roots_of(elementwise)))),
         crosswise=any(
             layout.is_dense(each.access, axis) for each in elementwise for axis in layout.kept[:1]
         ),

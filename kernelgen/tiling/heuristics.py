@@ -35,6 +35,7 @@ class Workload:
         state_bytes: The size of all the folds' states for one row.
         lane_by_lane: Some fold must meet a block's lanes one at a time, so they should be few.
         crosswise: An output has its neighbours in different rows, where the leader has not.
+        element_nodes: The size of the expression that is stored for each element.
     """
 
     stages: int
@@ -42,6 +43,7 @@ class Workload:
     state_bytes: int
     lane_by_lane: bool
     crosswise: bool
+    element_nodes: int
 
     @property
     def sweeps(self) -> int:
@@ -217,7 +219,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         return _split(tile, layout, work, 4 * processors)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows
-    tile = Tile(rows, lanes, 8, warps, vector, across_rows=True, looped=True)
+    # Eight copies of an activation's gradient, beside its bias's sum, take all the registers.
+    unroll = 2 if work.sweeps == 1 and work.element_nodes > 20 else 8
+    tile = Tile(rows, lanes, unroll, warps, vector, across_rows=True, looped=True)
     # As many warps as a multiprocessor holds at once, which the state's registers limit.
     resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
     if work.sweeps > 1 and rows == 64 and layout.item_bytes < 4:
