@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.backends.programs import BATCH, export, fused, kernels, report
+from tests.backends.programs import BATCH, export, fused, kernels, lowered, report
 from truefold import backends
 
 
@@ -139,3 +139,36 @@ def test_methods_share_what_is_derived(kernel_device):
     for method, rows in ((module.many, 30), (module.few, 1)):
         x = torch.randn(rows, 8)
         torch.testing.assert_close(method(x.to(module.device)).cpu(), model(x))
+
+
+class Scaled(torch.Tensor):
+    """A weight of integers and a scale, held as torchao holds its own."""
+
+    def __new__(cls, levels, scale):
+        return cls._make_wrapper_subclass(cls, levels.shape, dtype=scale.dtype)
+
+    def __init__(self, levels, scale):
+        self.levels, self.scale = levels, scale
+
+    def __tensor_flatten__(self):
+        return ["levels", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Scaled(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.detach.default:
+            return Scaled(args[0].levels, args[0].scale)
+        plain = (x.levels * x.scale if isinstance(x, Scaled) else x for x in args)
+        return operator(*plain, **kwargs or {})
+
+
+def test_a_weight_that_is_a_tensor_subclass_is_taken_apart():
+    levels, x = torch.randint(-8, 8, (3, 4), dtype=torch.int8), torch.randn(2, 4)
+    layer = nn.Linear(4, 3, bias=False)
+    layer.weight = nn.Parameter(Scaled(levels, torch.tensor(0.5)), requires_grad=False)
+    module = lowered(layer, x)
+    assert torch.int8 in {each.dtype for each in module.state_dict().values()}
+    torch.testing.assert_close(module(x), x @ levels.t().float() / 2)

@@ -75,7 +75,9 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     nodes = list(all_nodes(program.graph_module))
     if refused := list(in_place.refused_casts(nodes)):
         raise LoweringError(refused)
-    if not any(map(_needs_rewriting, nodes)):
+    # The same rewrite takes a tensor subclass, such as one of torchao's, apart into plain weights.
+    wrapped = any(hasattr(weight, "__tensor_flatten__") for weight in program.state_dict.values())
+    if not wrapped and not any(map(_needs_rewriting, nodes)):
         return program
     try:
         return export.functionalize(program)  # type: ignore[no-any-return]
