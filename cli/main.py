@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from absl import app, flags, logging
+from absl import app, logging
 from absl.flags import argparse_flags
 
 from truefold.cli import display
@@ -161,5 +161,5 @@ def _fail(options: argparse.Namespace, progress: display.Progress, why: str, sta
 
 def main(argv: list[str] | None = None) -> NoReturn:
     """Runs the command in `argv`, whose first item is the program's name, and exits."""
-    flags.FLAGS.set_default("verbosity", logging.WARNING)  # The hub logs each request at INFO.
+    logging.set_verbosity(logging.WARNING)  # The hub logs each request at INFO.
     app.run(_execute, argv, flags_parser=_parse)
