@@ -23,7 +23,7 @@ from truefold import backends
 
 _MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A name or a folder.")
 _TEXT = flags.DEFINE_string("text", None, "A UTF-8 file.")
-_WINDOWS = flags.DEFINE_integer("windows", 8, "How many pieces of the text are scored.", 1)
+_WINDOWS = flags.DEFINE_integer("windows", 4, "How many pieces of the text are scored.", 1)
 _LENGTH = flags.DEFINE_integer("length", 256, "The tokens in each.", 2)
 
 
