@@ -217,9 +217,14 @@ def test_a_real_model_trains_as_in_the_default_mode(kernel_device, replays, name
         (lambda x: x * torch.tensor(2.0).sqrt(), None),
         (lambda x: x * torch.rand(()), "rand works on the cpu"),
         (lambda x: x * torch.ones(()).to(x.device, torch.half), "it copies a tensor from the CPU"),
+        (lambda x: (x + 1).as_strided((2,), (1,), 1), None),
+        (
+            lambda x: x.as_strided((2,), (1,), 1),
+            "as_strided depends on where an input lies in its storage",
+        ),
         (lambda x: x.nonzero(), "nonzero makes the host wait for the GPU"),
     ],
 )
-def test_only_constants_may_be_on_the_host(function, reason):
+def test_what_a_recording_cannot_stand_in_for(function, reason):
     module = make_fx(function, tracing_mode="symbolic")(x := torch.empty(3, device="meta"))
     assert Program(module, x.device).uncapturable == reason

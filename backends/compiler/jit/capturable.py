@@ -9,15 +9,16 @@ from torch.fx import Graph, Node
 
 from truefold.backends.compiler.fusion.fusion_group import kind_of
 from truefold.backends.compiler.graph.sizes import Sizes
-from truefold.backends.compiler.jit.passes import cleanup, masks
+from truefold.backends.compiler.jit.passes import cleanup, editing, masks
 from truefold.backends.compiler.jit.report import name_of
 from truefold.compat.torch_internals.graphs import export
 
 
 def obstacle(graph: Graph, sizes: Sizes, device: torch.device) -> str | None:
     """Why it cannot, or None. The inputs are for the caller to judge."""
-    if cleanup.reads_raw_memory(graph):
-        return "as_strided depends on where a tensor lies in its storage"
+    bases = (editing.base_of(n.all_input_nodes[0]) for n in cleanup.raw_memory_readers(graph))
+    if any(base.op == "placeholder" for base in bases):
+        return "as_strided depends on where an input lies in its storage"
     constants: set[Node] = set()
     for node in graph.nodes:
         if node.op in ("placeholder", "output"):

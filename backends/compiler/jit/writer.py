@@ -156,7 +156,7 @@ class FusedWriter(Writer):
         self._sizes, self._layouts, self._fusion = sizes, layouts, fusion
         self._empty = self._object(buffers.allocator(device))
         self._view = self._object(buffers.viewer())
-        self._raw_memory = cleanup.reads_raw_memory(graph)
+        self._raw_memory = bool(cleanup.raw_memory_readers(graph))
         self._ours: set[Node] = set()
         self._checked: dict[Node, str] = {}
         self._places: dict[str, int] = {}

@@ -29,7 +29,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def convolve_channels_last(graph: Graph) -> None:
-    if editing.calls(graph, *_CONVOLUTIONS) and not cleanup.reads_raw_memory(graph):
+    if editing.calls(graph, *_CONVOLUTIONS) and not cleanup.raw_memory_readers(graph):
         layouts = _Layouts()
         for node in list(graph.nodes):
             layouts.visit(node)

@@ -17,16 +17,16 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 
 
-def reads_raw_memory(graph: Graph) -> bool:
-    """Whether some call depends on where in its storage a tensor lies."""
-    names = (export.base_name(node.target) or "" for node in graph.nodes)
-    return any(name.startswith(("as_strided", "sym_storage", "sym_stride")) for name in names)
+def raw_memory_readers(graph: Graph) -> list[Node]:
+    """The calls that depend on where in its storage a tensor lies."""
+    names = ("as_strided", "sym_storage", "sym_stride")
+    return [n for n in graph.nodes if (export.base_name(n.target) or "").startswith(names)]
 
 
 def remove_idle_calls(graph: Graph) -> None:
     """Drops aliases, and the copies that mattered only while tensors could be changed in place."""
     changed = aot_autograd.changed_inputs(graph)
-    raw = reads_raw_memory(graph)
+    raw = raw_memory_readers(graph)
     for node in editing.calls(graph, aten.alias.default, aten.detach.default, aten.clone.default):
         source = node.all_input_nodes[0]
         if node.target is not aten.clone.default:
