@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from packaging.version import Version
 
 from tests.integration.checkout import pins_of
 from truefold import compat
@@ -16,4 +17,4 @@ def test_the_leg_has_its_torch_and_a_working_triton():
     assert flags.torch_version.base_version == pins["torch"]
     assert (flags.triton_version and flags.triton_version.base_version) == pins.get("triton")
     assert flags.triton == ("triton" in pins), flags.triton_problem
-    assert flags.interpreter == pins.get("triton", "").startswith("3.")
+    assert flags.interpreter == (Version(pins.get("triton", "0")) >= Version("3.2"))
