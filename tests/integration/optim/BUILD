@@ -15,7 +15,7 @@ py_library(
     name = "ranks",
     testonly = True,
     srcs = ["ranks.py"],
-    visibility = ["//tests/integration:__subpackages__"],
+    visibility = ["//tests:__subpackages__"],
 )
 
 pytest_tests(
