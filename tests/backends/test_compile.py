@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.backends.compiling import assert_same, both_passes, compiled, fused, left, notes
@@ -352,6 +353,19 @@ def test_a_mask_from_the_inputs_is_looked_at_in_each_call(kernel_device, operand
         assert_same(_attention, x, mask, fast=fast)
         calls = operands("attention", fast, x, mask)
         assert [any(y.shape[-2:] == (4, 4) for y in call) for call in calls] == [is_needed] * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_each_attention_kernel_does_without_its_mask(kernel_device, operands, kernel):
+    x = torch.randn(2, 4, 100, 64, device=kernel_device, dtype=torch.bfloat16) / 4
+    full, fast = torch.ones(100, 100, dtype=torch.bool, device=kernel_device), compiled(_attention)
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        for mask, is_needed in ((full.tril(), False), (full, False), (full.triu(), True)):
+            assert_same(_attention, x, mask, fast=fast, tolerance=0.05)
+            calls = operands("attention", fast, x, mask)
+            given = [any(y.shape[-2:] == (100, 100) for y in call) for call in calls]
+            assert given == [is_needed] * 4
 
 
 def test_odd_products_are_padded(kernel_device, monkeypatch, operands):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.backends import architectures
@@ -228,3 +229,22 @@ def test_a_real_model_trains_as_in_the_default_mode(kernel_device, replays, name
 def test_what_a_recording_cannot_stand_in_for(function, reason):
     module = make_fx(function, tracing_mode="symbolic")(x := torch.empty(3, device="meta"))
     assert Program(module, x.device).uncapturable == reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def test_attentions_dropout_is_the_same_in_both_passes(kernel_device, replays, kernel):
+    def function(query, value):
+        return F.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
+
+    fast, sums = compiled(function, mode="reduce-overhead"), set()
+    query = torch.zeros(1, 1, 64, 64, device=kernel_device, dtype=torch.bfloat16)
+    value = torch.eye(64).to(query).view_as(query).requires_grad_()
+    for retain in (False, False, True, False):
+        with sdpa_kernel(getattr(SDPBackend, kernel)):
+            weights = fast(query, value)
+        (gradient,) = torch.autograd.grad(weights, value, value.detach(), retain_graph=retain)
+        torch.testing.assert_close(gradient, weights.detach().mT)
+        sums.add(tuple(weights.sum(-1).flatten().tolist()))
+        del weights
+    assert len(sums) == 4 and len(replays) == 5
