@@ -134,6 +134,11 @@ def _two_buffers(m, x, at):
     return m.cache.sum()
 
 
+def _looked_up(m, x, at):
+    m.cache[:, at] = x + m.small.index_select(0, at)
+    return m.cache.sum()
+
+
 def _checked_late(m, x, at):
     m.cache[:, at] = x
     torch._assert_async((at < 5).all(), "too far")
@@ -150,6 +155,7 @@ def _checks_the_result(m, x, at):
     "update, message",
     [
         (_two_buffers, "out of range for a dim of size 5"),
+        (_looked_up, "out of range"),
         (_checked_late, "too far"),
         (_checks_the_result, "too large"),
     ],
@@ -159,6 +165,6 @@ def test_a_refused_call_changes_no_state(lower, update, message):
     if module.device.type == "cuda":
         pytest.skip("on a GPU, a failed assertion ends the process's use of CUDA")
     before = copy.deepcopy(module.state_dict())
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises((IndexError, RuntimeError), match=message):
         module(torch.full((2, 2, 4), 200.0), torch.tensor([2, 7]))
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)

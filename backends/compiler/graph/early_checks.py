@@ -45,9 +45,10 @@ def hoist(graph: Graph, updates: Collection[Node], sizes: Sizes) -> bool:
         return False
     # The update of a view is computed ahead of the node that puts it back.
     nested = ancestors(updates, lambda node: node in updates or _is_nested(node))
-    indexing = [*filter(nested.__contains__, nodes[:first]), *nodes[first:]]
+    # A kernel's gather refuses nothing: at a bad index it gives NaN, which would be written.
+    earlier = [node for node in nodes[:first] if node in nested or _gathers_by_input(node)]
     bounds: dict[tuple[Node, str, bool], _Indexing] = {}
-    for each in (each for node in indexing for each in _indexings(node)):
+    for each in (each for node in (*earlier, *nodes[first:]) for each in _indexings(node)):
         size = sizes.convert(each.tensor.meta["val"].shape[each.dim])
         indices = _source(each.indices)
         if indices not in late and size is not None and not _counts_up_to(indices, size, sizes):
@@ -64,6 +65,10 @@ def hoist(graph: Graph, updates: Collection[Node], sizes: Sizes) -> bool:
 
 def _is_nested(node: Node) -> bool:
     return export.base_name(node.target) in ("select_scatter", "slice_scatter")
+
+
+def _gathers_by_input(node: Node) -> bool:
+    return any(_source(each.indices).op == "placeholder" for each in _indexings(node))
 
 
 def _length(indexing: _Indexing) -> Any:
