@@ -50,7 +50,19 @@ def check(batch, device):
             else:
                 runnable.append(program)
                 expected[program.label] = outcomes
-        return verdicts + _check(batch.of(runnable), expected, device)
+        # One program whose backward pass is torch's would take the whole batch's with it.
+        apart = [each for each in runnable if _spoils_backward(batch, each, device)]
+        for part in ([each for each in runnable if each not in apart], apart):
+            verdicts += _check(batch.of(part), expected, device)
+        return verdicts
+
+
+def _spoils_backward(batch, program, device):
+    fused = batch.path == "fuse" and batch.mode == "enable_grad" and len(batch.programs) > 1
+    if not (fused and any(each.requires_grad for each in program.inputs)):
+        return False
+    inputs = [each.make(batch.rows[0], device) for each in program.inputs]
+    return paths.leaves_backward_to_torch(define(source([program])), inputs)
 
 
 def _eager(program, batch, device):

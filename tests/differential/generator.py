@@ -233,10 +233,11 @@ class _Builder:
     def row_wise(self, shape, depth):
         if len(self.dims) > 1 and self.path == "fuse":
             return None
+        scans = self.chance(0.25) and shape[-1] < _LONG[-1]  # That takes the interpreter minutes.
         dim = self.dims[-1] if self.chance(0.97) else self.rng.randrange(len(shape))
         choices = [
             each._replace(template=ops.over(each.template, [dim]))
-            for each in (ops.SCANS if self.chance(0.25) else ops.ROW_WISE)
+            for each in (ops.SCANS if scans else ops.ROW_WISE)
             if ("DIM" in each.template or dim == len(shape) - 1)
             and ("prod" not in each.template or shape[dim] in _SHORT)
         ]

@@ -9,6 +9,9 @@ import torch
 from truefold import backends, reductions
 from truefold.backends.compiler import dynamo
 from truefold.compat import launcher
+from truefold.kernelgen.aten import functions
+from truefold.kernelgen.errors import NoGradient
+from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.tiling import forcing
 
 # The dynamic size's range, for export. A wider one would compile variants that no call takes.
@@ -47,6 +50,18 @@ def through(path, function, examples, dynamic=None, ours=True):
     except Exception as error:
         raise Untraceable(f"{type(error).__name__}: {error}") from error
     return backends.lower(program, "triton") if ours else program.run_decompositions({}).module()
+
+
+def leaves_backward_to_torch(function, inputs):
+    """Whether `fuse` would, if it takes the function at all. Nothing is compiled."""
+    specs, flags = list(map(TensorSpec.of, inputs)), [each.requires_grad for each in inputs]
+    try:
+        traced = functions.trace("program", function, specs, flags, inputs[0].device)
+        outputs = zip(traced.last.computation.outputs, traced.reached, strict=True)
+        traced.differentiate([spec if reached else None for spec, reached in outputs], atomics=True)
+    except Exception as error:  # The call itself will raise any other again.
+        return isinstance(error, NoGradient)
+    return False
 
 
 def scheduled(name):
