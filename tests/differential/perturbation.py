@@ -46,6 +46,8 @@ _BACKWARD = _names(
 _BACKWARD_WITH_STEPS = _names(
     "softplus_backward leaky_relu_backward hardswish_backward hardsigmoid_backward _to_copy"
 )
+# These take the logarithm of a sum near 1, or add 1 to nearly -1, so an ulp of 1 counts.
+_BESIDE_ONE = _names("_log_softmax logsumexp logcumsumexp logaddexp gelu gelu_backward")
 # Between 0.0 and -0.0, these may choose either.
 _EITHER_ZERO = _names(
     "maximum minimum max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh topk"
@@ -79,7 +81,8 @@ class Perturbed(TorchDispatchMode):
         result = func(*args, **kwargs)
         if self.backward and name in ("mul", "neg", "sub") and _is_integer(result):
             # In the gradients of `atan2` and `pow`, torch lets an integer operand overflow.
-            return func(*tree_map(lambda x: x.float() if _is_integer(x) else x, args))
+            wide = func(*tree_map(lambda x: x.float() if _is_integer(x) else x, args))
+            return result if torch.allclose(wide, result.float()) else wide
         several = isinstance(result, tuple)
         results = list(result) if several else [result]
         if not any(isinstance(each, torch.Tensor) for each in results):
@@ -117,6 +120,8 @@ class Perturbed(TorchDispatchMode):
         fine = _ULPS * torch.finfo(torch.float32 if dtype in _NARROW else dtype).eps
         if name.startswith(("hardsigmoid", "hardswish")):
             fine = _ULPS * torch.finfo(torch.float32).eps  # torch's 1/6 is always an fp32 number.
+        if dtype is torch.float64 and name in _SUMS:  # The reference's own error grows so.
+            fine *= max(1, max(args[0].shape, default=1) ** 0.5 / 8)
         error = max(fine, torch.finfo(dtype).eps) if unrounded else fine
         cancels = name in _SUMS or scaled or (self.backward and not stepped)
         # Beside 16-bit tensors, a number may or may not be rounded in a function or a gradient.
@@ -142,9 +147,10 @@ class Perturbed(TorchDispatchMode):
         if name in ("_softmax", "_log_softmax"):
             args = (*args[:2], False)  # `half_to_float`, which float64 does not take.
         exact = func(*tree_map(widened, args), **tree_map(widened, kwargs))
-        if name.startswith("gelu"):  # In 1 + erf(x), an ulp of the 1 counts.
-            size = args[0].double().nan_to_num(0, 0, 0)
-            exact = (exact + size * self._noise(size, rng) * fine / _ULPS).where(exact != 0, exact)
+        if name in _BESIDE_ONE:
+            size = args[0].double() if name.startswith("gelu") else torch.ones_like(exact)
+            moved = exact + size * self._noise(exact + size, rng) * fine / _ULPS
+            exact = moved.where(moved.isfinite() & (size != 0), exact)
         exact = exact if isinstance(exact, tuple) else (exact,)
         return [
             self._rounded(value, each.dtype, error, unrounded, rng)
