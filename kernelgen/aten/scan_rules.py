@@ -83,7 +83,11 @@ def _scan(call: AtenCall) -> list[Lazy]:
 
     def formula(along: Along, value: Node) -> Sequence[Node]:
         assert operation.scan
-        return operation.scan(along, value if call.dtype is x.dtype else convert(value, call.dtype))
+        value = value if call.dtype is x.dtype else convert(value, call.dtype)
+        found = operation.scan(along, value)
+        if call.name == "cumsum" and value.is_float:
+            return [found[0] + along.space.number(0.0, call.dtype)]  # torch's starts from +0.
+        return found
 
     jumps = len(call.results) > 1 or not call.dtype.is_floating_point
     return scanned(call.name, [x], dim % rank, formula, call.results, jumps)

@@ -75,3 +75,8 @@ def test_the_mean_of_one_infinity_beside_its_variance(kernel_device):
 def test_no_infinity_turns_the_gradient_of_sgn_into_nan(kernel_device):
     x = torch.tensor([0.0, 4], device=kernel_device)
     assert fused_gradients(lambda x: x.sqrt().sgn(), x)[0].tolist() == [0, 0]
+
+
+def test_a_cumulative_sum_starts_from_positive_zero(kernel_device):
+    x = torch.full((2, 3), -0.0, device=kernel_device)
+    assert not on_kernel(reductions.fuse(lambda x: x.cumsum(1)), x).signbit().any()
