@@ -4,10 +4,10 @@ import pytest
 import torch
 
 _TEXT = {"vocab_size": 99, "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
-_DECODER = {**_TEXT, "use_cache": False, "intermediate_size": 48, "num_key_value_heads": 2}
+_DECODER = {**_TEXT, "intermediate_size": 48, "num_key_value_heads": 2}
 _CONFIGS = {
     "LlamaForCausalLM": {**_DECODER, "tie_word_embeddings": True},
-    "GPT2LMHeadModel": {**_TEXT, "use_cache": False, "bos_token_id": 0, "eos_token_id": 0},
+    "GPT2LMHeadModel": {**_TEXT, "bos_token_id": 0, "eos_token_id": 0},
     "BertForMaskedLM": {**_TEXT, "intermediate_size": 48},
     "MixtralForCausalLM": {**_DECODER, "num_local_experts": 4},
     "ViTForImageClassification": {

@@ -65,7 +65,7 @@ def test_a_checkpointed_model_trains_at_any_length(kernel_device, monkeypatch):
     option = "skip_fwd_side_effects_in_bwd_under_checkpoint"
     monkeypatch.setattr(torch._dynamo.config, option, True)
     name = "LlamaForCausalLM"
-    model = architectures.build(name, kernel_device, num_hidden_layers=1)
+    model = architectures.build(name, kernel_device, num_hidden_layers=1, use_cache=False)
     eager = copy.deepcopy(model)
     model.gradient_checkpointing_enable()
     fast = compiled(loss_of, dynamic=True, fullgraph=True)

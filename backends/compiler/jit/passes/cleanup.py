@@ -52,6 +52,8 @@ def simplify_calls(graph: Graph) -> None:
         node.args = node.args[:1]
     for node in editing.calls(graph, aten._unsafe_index.Tensor):
         node.target = aten.index.Tensor
+    for node in editing.calls(graph, aten.cat.default):
+        _drop_empty_pieces(node)
     for node in editing.calls(graph, *_SPLITS):
         source, dim = node.args[0], export.named_arguments(node)["dim"]
         unbinds = node.target is aten.unbind.int
@@ -63,6 +65,20 @@ def simplify_calls(graph: Graph) -> None:
                 piece.target = aten.select.int if unbinds else aten.slice.Tensor
                 piece.args = (source, dim, *([index] if unbinds else ends[index : index + 2]))
             graph.erase_node(node)
+
+
+def _drop_empty_pieces(cat: Node) -> None:
+    """A key-value cache that starts empty puts one before each layer's keys and values."""
+
+    def matters(piece: Node) -> bool:
+        value = piece.meta["val"]
+        return value.dtype != cat.meta["val"].dtype or 0 not in map(export.size_key, value.shape)
+
+    pieces: Any = cat.args[0]
+    kept = list(filter(matters, pieces))
+    # Without a piece of the result's own type, the rest might promote to another.
+    if any(each.meta["val"].dtype == cat.meta["val"].dtype for each in kept):
+        cat.update_arg(0, kept)
 
 
 def scalar_on_device(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
