@@ -27,6 +27,7 @@ _TRITON_SINCE = {
     "tl_inline_asm": "3.0",
     "interpreter": "3.2",
     "dependent_launch": "3.4",
+    "tl_batched_dot": "3.5",  # 3.0 aborts on it. This is the first on which it is tested.
 }
 _TORCH_SINCE = {"custom_ops": "2.4", "aten_override": "2.9"}
 _NAMES = (*_TRITON_SINCE, *_TORCH_SINCE)
@@ -59,6 +60,7 @@ class Features:
         tl_dot: `tl.dot`, with an accumulator and `input_precision`.
         tl_inline_asm: `tl.inline_asm_elementwise`.
         dependent_launch: Programmatic dependent launch. It also needs sm_90 or later.
+        tl_batched_dot: `tl.dot` of batches of matrices, in a pipelined loop.
     """
 
     torch_version: Version | None
@@ -76,6 +78,7 @@ class Features:
     tl_dot: bool = False
     tl_inline_asm: bool = False
     dependent_launch: bool = False
+    tl_batched_dot: bool = False
 
 
 # `os.environ.get` takes most of a microsecond on a miss, and every reduction asks for the flags.

@@ -22,6 +22,7 @@ _EVIDENCE = {
     "tl_scan": ("triton.language:associative_scan",),
     "tl_sort": ("triton.language:sort",),
     "tl_dot": ("triton.language:dot",),
+    "tl_batched_dot": ("triton.language:dot",),
     "tl_inline_asm": ("triton.language:inline_asm_elementwise",),
     "dependent_launch": (
         "triton.language.extra.cuda:gdc_wait",

@@ -179,8 +179,8 @@ class _Sweep(_Base):
                 (first, "min", where(seen, step, steps)),
                 (last, "max", where(seen, step + 1, 0)),
             ):
-                own, found = self._writer.texts([bound, others])
-                self._writer.line(f"{own} = tl.{extreme}imum({own}, tl.{extreme}({found}))")
+                name, found = self._writer.texts([bound, others])
+                self._writer.line(f"{name} = tl.{extreme}imum({name}, tl.{extreme}({found}))")
         return first, last
 
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 
 from truefold import compat
-from truefold.compat import versions
 from truefold.kernelgen.emit import matvec_kernel
 from truefold.kernelgen.emit.blocks import extent
 from truefold.kernelgen.emit.expanding import flags_in_force
@@ -30,8 +29,6 @@ _FMA_ROWS = 4
 # A program of one row holds a whole row of weights.
 MAX_DEPTH = 32768
 _MAX_PIECES = 8
-# Triton 3.0 aborts on a pipelined loop of batched products. From this one on, they are tested.
-_BATCHED_DOT_SINCE = "3.5"
 
 
 def max_rows(dtype: torch.dtype) -> int:
@@ -64,8 +61,8 @@ def plan(parts: Sequence[Part], constant: Collection[int], processors: int = PRO
     tensor_cores = max_rows(parts[0].dots[0].detail.reduction.dtype) > _FMA_ROWS
     use_dot = tensor_cores and any(extent(part.computation, part.rows) > 1 for part in parts)
     tiles = decoding.matvec_tiles([_shape(part) for part in parts], use_dot, processors)
-    if use_dot and not versions.at_least(compat.features().triton_version, _BATCHED_DOT_SINCE):
-        # Those pipelines have one more buffer, too, so the step is halved.
+    if use_dot and not compat.features().tl_batched_dot:
+        # An older Triton's pipelines have one more buffer, too, so the step is halved.
         tiles = [replace(t, lanes=t.lanes * max(t.blocks // 2, 1), blocks=1) for t in tiles]
     launch = matvec_kernel.generate(parts, tiles, constant, flags_in_force())
     outputs = tuple(spec for part in parts for spec in part.computation.outputs)
