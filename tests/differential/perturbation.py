@@ -151,6 +151,9 @@ class Perturbed(TorchDispatchMode):
             size = args[0].double() if name.startswith("gelu") else torch.ones_like(exact)
             moved = exact + size * self._noise(exact + size, rng) * fine / _ULPS
             exact = moved.where(moved.isfinite() & (size != 0), exact)
+        if name in ("var_mean", "std_mean") and exact[1].numel() < args[0].numel():
+            # torch's running mean keeps an infinity only if it happens to come last.
+            exact = (exact[0], exact[1].masked_fill(exact[1].isinf(), torch.nan))
         exact = exact if isinstance(exact, tuple) else (exact,)
         return [
             self._rounded(value, each.dtype, error, unrounded, rng)
