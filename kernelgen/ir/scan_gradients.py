@@ -2,7 +2,7 @@
 
 With `state[t] = combine(state[t - 1], element[t])`, the gradient of a state is its own, plus the
 next state's times the combine's Jacobian. That is a linear recurrence, and so a scan in the other
-direction. It divides by nothing, so the gradient of a product is right at its zeros too.
+direction. It divides by nothing.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def through_scan(space: Computation, scan: Node, grads: Gradients) -> Gradients:
     along = Along(space, outermost_first(space, axes, steps), reverse)
     if grads[0] and (found := scans.known_gradient(along, scan, grads[0])):
         return [found, *[None] * (len(lifted) - 1)]
-    return by_recurrence(along, reduction, tuple(lifted), grads)
+    return _by_recurrence(along, reduction, tuple(lifted), grads)
 
 
 def outermost_first(
@@ -49,7 +49,9 @@ def outermost_first(
     return tuple(sorted(axes, key=lambda a: sum(space.known(steps[a] <= steps[b]) for b in axes)))
 
 
-def by_recurrence(along: Along, reduction: Reduction, lifted: State, grads: Gradients) -> Gradients:
+def _by_recurrence(
+    along: Along, reduction: Reduction, lifted: State, grads: Gradients
+) -> Gradients:
     a, b = (tuple(placeholder(f.dtype, (side, n)) for n, f in enumerate(lifted)) for side in "ab")
     merged = scans.in_order(reduction)(a, b)
     live = _fields_with_gradients(merged, a, grads)

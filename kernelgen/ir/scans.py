@@ -144,6 +144,8 @@ def known_gradient(along: Along, scan: Node, grad: Node) -> Node | None:
     results = reduction.finalize(*reached(scan))
     if reduction is _sums(x.dtype):
         return sum_gradient(along, grad)
+    if reduction is products(x.dtype):
+        return product_gradient(along, grad, x)
     if reduction is _log_sums(x.dtype):
         return log_sum_gradient(along, grad, x, results[0])
     ranks = others[0].dtype in (torch.int32, torch.int64)
@@ -154,6 +156,30 @@ def known_gradient(along: Along, scan: Node, grad: Node) -> Node | None:
 
 def sum_gradient(along: Along, grad: Node) -> Node:
     return cumsum(along.turned(), grad)[0]
+
+
+def product_gradient(along: Along, grad: Node, x: Node) -> Node:
+    """As in torch, a zero hides whatever lies beyond it, an infinity too."""
+    (before,) = along.scan(exclusive(products(x.dtype)), x)
+    later, _ = along.turned().scan(exclusive(_discounted_sums(x.dtype)), _absorbing(x, grad), x)
+    # Past a zero, `before` is zero until an infinity makes it NaN.
+    (zeros,) = along.scan(exclusive(_sums(torch.int32)), cast(x.eq(0), torch.int32))
+    return where(zeros > 0, 0, before * (grad + later))
+
+
+def _absorbing(factor: Node, value: Node) -> Node:
+    return where(factor.eq(0) | value.eq(0), 0, factor * value)
+
+
+@functools.cache
+def _discounted_sums(dtype: torch.dtype) -> Reduction:
+    """Each step multiplies the total so far by its factor, and adds its own."""
+    return Reduction(
+        "discounted",
+        ("total", "factor"),
+        (const(0, dtype), const(1, dtype)),
+        combine_in_order=lambda a, b: (_absorbing(b[1], a[0]) + b[0], _absorbing(b[1], a[1])),
+    )
 
 
 def extremum_gradient(along: Along, grad: Node, position: Node, index: Node) -> Node:

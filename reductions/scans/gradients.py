@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from truefold.kernelgen.ir import scan_gradients, scans
+from truefold.kernelgen.ir import scans
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
 from truefold.kernelgen.ir.expression import convert
 from truefold.kernelgen.ir.scans import Along
@@ -46,12 +46,7 @@ def describe(
     if name == "cumsum":
         found = scans.sum_gradient(along, grad)
     elif name == "cumprod":
-        factors = (convert(saved[0], specs[0].dtype),)
-        (product,) = scan_gradients.by_recurrence(
-            along, scans.products(grad.dtype), factors, [grad]
-        )
-        assert product is not None
-        found = product
+        found = scans.product_gradient(along, grad, convert(saved[0], specs[0].dtype))
     elif name == "logcumsumexp":
         found = scans.log_sum_gradient(along, grad, *saved)
     else:

@@ -80,3 +80,9 @@ def test_no_infinity_turns_the_gradient_of_sgn_into_nan(kernel_device):
 def test_a_cumulative_sum_starts_from_positive_zero(kernel_device):
     x = torch.full((2, 3), -0.0, device=kernel_device)
     assert not on_kernel(reductions.fuse(lambda x: x.cumsum(1)), x).signbit().any()
+
+
+def test_a_zero_in_a_cumulative_product_hides_a_later_infinity(kernel_device):
+    x = torch.tensor([2, 3, 0, 5, torch.inf, 7], device=kernel_device)
+    (found,) = fused_gradients(lambda x: x.cumprod(0), x)
+    assert found.tolist() == [4, 2, torch.inf, 0, 0, 0]
