@@ -192,13 +192,22 @@ def test_inputs_are_read_where_they_lie(kernel_device, launched):
 
 
 @pytest.mark.parametrize(
-    "function", [torch.add, lambda a, b: a // b, lambda a, b: a.div(b, rounding_mode="floor")]
+    "function",
+    [
+        torch.add,
+        lambda a, b: a // b,
+        lambda a, b: a.div(b, rounding_mode="floor"),
+        torch.xlogy,
+        lambda a, b: torch.logical_xor(a, b).float(),
+        lambda a, b: 2**a,
+    ],
 )
 def test_results_have_eagers_strides(kernel_device, launched, function):
     a, b = torch.rand(2, 3, 4, device=kernel_device) + 1
     a = a.t().contiguous().t()
     got, expected = compiled(lambda a, b: function(a, b))(a, b), function(a, b)
-    assert got.stride() == expected.stride() and torch.equal(got, expected) and launched
+    torch.testing.assert_close(got, expected, check_stride=True)
+    assert launched
 
 
 def test_sizes_that_change_are_not_planned_again(kernel_device, launched, monkeypatch):

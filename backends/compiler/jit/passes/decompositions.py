@@ -24,6 +24,11 @@ _BY_TORCH = """
     tanh_backward threshold_backward tril triu
 """.split()  # noqa: SIM905
 
+_COMPOSED_WHEN_TRACED = (
+    *(aten.div.Tensor_mode, aten.floor_divide.default, aten.logaddexp.default, aten.xlogy.Tensor),
+    *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
+)
+
 _NONE, _MEAN = 0, 1  # at::Reduction
 
 
@@ -31,9 +36,8 @@ def table() -> aot_autograd.Decompositions:
     return aot_autograd.decompositions(_BY_TORCH) | {
         aten.native_dropout.default: dropout.forward,
         aten.native_dropout_backward.default: dropout.backward,
-        aten.floor_divide.default: functools.partial(_divide, aten.floor_divide.default),
-        aten.div.Tensor_mode: functools.partial(_divide, aten.div.Tensor_mode),
-        aten.native_group_norm.default: _group_norm,
+        **{each: functools.partial(_laid_alike, each) for each in _COMPOSED_WHEN_TRACED},
+        aten.pow.Scalar: _power_of_a_number,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_forward.default: _nll_loss,
         aten.nll_loss_backward.default: _nll_loss_backward,
@@ -44,14 +48,20 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _divide(divide: Any, a: Any, b: Any, **mode: Any) -> Any:
-    """Tracing gives a floor division the strides of eager's only if its operands lie alike."""
+def _laid_alike(operator: Any, a: Any, b: Any, **mode: Any) -> Any:
+    """Tracing gives these operators the strides of eager's only if their operands lie alike."""
     if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (a, b)):
         return NotImplemented
     if len({tuple(map(export.size_key, x.stride())) for x in (a, b)}) == 1:
         return NotImplemented
     alike = (aten.copy.default(torch.empty_like(a == b, dtype=x.dtype), x) for x in (a, b))
-    return divide(*alike, **mode)
+    return operator(*alike, **mode)
+
+
+def _power_of_a_number(base: float, exponent: Tensor) -> Any:
+    """Eager's result is contiguous, and a traced one lies as the exponent does."""
+    dense = exponent.contiguous()
+    return NotImplemented if dense is exponent else aten.pow.Scalar(base, dense)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
