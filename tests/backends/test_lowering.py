@@ -368,6 +368,7 @@ def test_what_export_assumed_of_sizes_is_checked(saved, strict, tmp_path):
 
 def test_every_name_on_the_allowlist_is_an_operator():
     known = {name.split("::")[1].split(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    known |= {"cholesky", "qr"}  # Gone in torch 2.14, and still wanted beside an earlier one.
     assert not [name for name in allowlist.NAMES if name not in known and f"{name}_" not in known]
 
 
