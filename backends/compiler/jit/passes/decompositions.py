@@ -38,6 +38,7 @@ def table() -> aot_autograd.Decompositions:
         aten.native_dropout_backward.default: dropout.backward,
         **{each: functools.partial(_laid_alike, each) for each in _COMPOSED_WHEN_TRACED},
         aten.pow.Scalar: _power_of_a_number,
+        aten.native_group_norm.default: _group_norm,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_forward.default: _nll_loss,
         aten.nll_loss_backward.default: _nll_loss_backward,
