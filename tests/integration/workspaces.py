@@ -123,6 +123,8 @@ def server(program, team, java=None):
 
     def run(command, *arguments):
         line = [program, *startup, command, "--experimental_repository_disable_download"]
+        # A sandbox has a /tmp of its own, and the zipper may be installed under the real one.
+        line += [f"--sandbox_add_mount_pair={prefix}"] * (command in ("build", "run", "test"))
         return subprocess.run(
             [*line, *arguments], cwd=team, env=env, capture_output=True, text=True
         )
