@@ -251,7 +251,8 @@ class Trace:
         gradients: Sequence[torch.Tensor | None] = [None] * len(metas)
         if name == "as_strided":
             offset = named_arguments(operator, args, kwargs)["storage_offset"]
-            if offset is not None or _last(metas[0]) > _last(_meta(whole)):
+            last = metas[0].storage_offset() + TensorSpec.of(metas[0]).last_offset
+            if offset is not None or last > whole.last_offset:
                 raise NoKernel("as_strided may reach outside the tensor that was passed")
         elif base.in_gradient is not None and self._flows(base):
             with contextlib.suppress(RuntimeError):  # As when it merges an expanded input's dims.
@@ -306,12 +307,6 @@ def _laid_out_as_in_eager(name: str, args: Sequence[Any], result: torch.Tensor) 
 
 def _meta(spec: TensorSpec) -> torch.Tensor:
     return torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device="meta")
-
-
-def _last(view: torch.Tensor) -> int:
-    """The offset of a view's last element."""
-    steps = zip(view.shape, view.stride(), strict=True)
-    return int(view.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
 
 
 def _never_unpacked(packed: None) -> torch.Tensor:

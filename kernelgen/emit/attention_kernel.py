@@ -20,8 +20,8 @@ from truefold.kernelgen.families.launches import Launch
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, where
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import Attention
-from truefold.kernelgen.tiling.decoding import DOT_MINIMUM, MAX_SPLITS, AttentionTile, at_least
-from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.decoding import DOT_MINIMUM, MAX_SPLITS, AttentionTile
+from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
 
 _ZERO = const(0, torch.int32)
 # The elements of the mask that a program looks at in one step.
@@ -161,7 +161,7 @@ class _Sweep(_Base):
             return _ZERO, steps
         axes = [axis for axis in self._axes.rows if axis in moving]
         count = extent(space, axes)
-        height = at_least(count) if isinstance(count, int) else tile.rows
+        height = power_of_two(count) if isinstance(count, int) else tile.rows
         rows = kernel.walk(space, axes, kernel.arange("row", height, 1), inside=False)
         span = max(_MASK_BLOCK // height // tile.keys, 1)
         lane = kernel.arange("lane", span * tile.keys)
@@ -217,7 +217,7 @@ def generate(attention: Attention, axes: Axes, tile: AttentionTile, flags: Flags
 
 
 def _padded(width: int) -> int:
-    return max(at_least(width), DOT_MINIMUM)
+    return max(power_of_two(width), DOT_MINIMUM)
 
 
 def _finite(peak: Node) -> Node:

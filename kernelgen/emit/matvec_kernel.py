@@ -31,8 +31,8 @@ from truefold.kernelgen.ir.monoids import State, fields_of
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import dequantized, factors, is_dot
 from truefold.kernelgen.ir.stages import stages
-from truefold.kernelgen.tiling.decoding import MatvecTile, at_least
-from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.decoding import MatvecTile
+from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
 from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
 
 # Of a sweep over 16 rows. Its steps are not pipelined, so they should be few.
@@ -292,7 +292,7 @@ class _Dot(_Schedule):
 
     @property
     def _statistics_lanes(self) -> int:
-        return min(at_least(self._space.length), _STATISTICS_LANES)
+        return min(power_of_two(self._space.length), _STATISTICS_LANES)
 
     def _rows(self) -> Walk:
         index = self._kernel.arange("row", self._tile.rows, 1)

@@ -13,7 +13,7 @@ from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.families.launches import Plan
 from truefold.kernelgen.ir.products import Attention
 from truefold.kernelgen.tiling import decoding
-from truefold.kernelgen.tiling.heuristics import PROCESSORS
+from truefold.kernelgen.tiling.heuristics import PROCESSORS, power_of_two
 
 MAX_QUERIES = 8
 _MAX_WIDTH = 256
@@ -39,7 +39,7 @@ def axes_of(attention: Attention) -> Axes:
     under = space.axes_under([attention.key, attention.value])
     cached = under[attention.key] | under[attention.value]
     rows = tuple(axis for axis in outer[1:] if axis not in cached)
-    most = min(_MAX_TILE // decoding.at_least(max(widths)), 128)
+    most = min(_MAX_TILE // power_of_two(max(widths)), 128)
     if not space.known(extent(space, rows) <= most):
         raise NotFusable(f"it is attention in which over {most} queries share their keys")
     return Axes(tuple(a for a in outer if a not in rows), rows, keys, key_width, value_width)
@@ -48,7 +48,7 @@ def axes_of(attention: Attention) -> Axes:
 def plan(attention: Attention, processors: int = PROCESSORS) -> Plan:
     space, axes = attention.computation, axes_of(attention)
     caches, rows = extent(space, axes.caches), extent(space, axes.rows)
-    key_bytes = decoding.at_least(max(space.sizes[axes.key_width :])) * attention.dtype.itemsize
+    key_bytes = power_of_two(max(space.sizes[axes.key_width :])) * attention.dtype.itemsize
     tile = decoding.attention_tile(caches, rows, space.sizes[axes.keys], key_bytes, processors)
     launches = attention_kernel.generate(attention, axes, tile, flags_in_force())
     floats = caches * rows * tile.splits * attention_kernel.partial_floats(attention)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from truefold.kernelgen.families.launches import Launch, Plan
-from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
+from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation
 from truefold.kernelgen.tiling.heuristics import ceil_div
 
 _ALIGNMENT = 256
@@ -20,7 +20,7 @@ def chained(computation: Computation, plans: Sequence[Plan]) -> Plan:
         return plans[0]
     scratch, starts = len(computation.inputs) + len(outputs), [0]
     for spec in temporaries:
-        starts.append(starts[-1] + _padded(_extent(spec)))
+        starts.append(starts[-1] + _padded((spec.last_offset + 1) * ITEM_BYTES[spec.dtype]))
     end, launches = starts.pop(), []
     for plan in plans:
         places = [*starts[: len(plan.outputs) - len(outputs)], end]
@@ -40,11 +40,6 @@ def _overlapped(launches: Sequence[Launch]) -> tuple[Launch, ...]:
         replace(each, source=replace(each.source, leads=each is not launches[-1], follows=n > 0))
         for n, each in enumerate(launches)
     )
-
-
-def _extent(spec: TensorSpec) -> int:
-    last = sum((n - 1) * stride for n, stride in zip(spec.sizes, spec.strides, strict=True))
-    return (last + 1) * ITEM_BYTES[spec.dtype]
 
 
 def _padded(size: int) -> int:

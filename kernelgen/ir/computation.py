@@ -49,6 +49,11 @@ class TensorSpec(NamedTuple):
     def contiguous(cls, sizes: Sequence[int], dtype: torch.dtype) -> TensorSpec:
         return cls(tuple(sizes), contiguous_strides(sizes), dtype)
 
+    @property
+    def last_offset(self) -> int:
+        """How far its last element lies from its first."""
+        return sum((n - 1) * stride for n, stride in zip(self.sizes, self.strides, strict=True))
+
     def may_overlap(self) -> bool:
         """Whether two elements may have one address. The sizes must be ints."""
         reach = 0

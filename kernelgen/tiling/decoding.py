@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
 
 DOT_ROWS = 16
 MAX_SPLITS = 32
@@ -114,10 +114,10 @@ def _fma(shape: Shape, share: float) -> MatvecTile:
     tuning, bits = _in_force[-1], shape.bits * (2 if shape.group > 1 else 1)
     row_bytes = shape.dots * shape.depth * bits // 8
     most = min(tuning.program_bytes / row_bytes, share / tuning.programs / shape.dots, 64)
-    columns = min(_at_most(most), at_least(shape.columns))
-    warps = min(max(at_least(ceil_div(columns * row_bytes, 32 * tuning.thread_bytes)), 4), 16)
+    columns = min(_at_most(most), power_of_two(shape.columns))
+    warps = min(max(power_of_two(ceil_div(columns * row_bytes, 32 * tuning.thread_bytes)), 4), 16)
     # In the widest block each thread has one 16-byte vector of each row.
-    widest = min(at_least(shape.depth), 32 * warps * 128 // shape.bits)
+    widest = min(power_of_two(shape.depth), 32 * warps * 128 // shape.bits)
     choices = [max(widest >> halvings, shape.group, min(widest, 32)) for halvings in range(3)]
     lanes = next((n for n in choices if -shape.depth % n <= shape.depth // 4), choices[-1])
     return MatvecTile("fma", 1, columns, lanes, ceil_div(shape.depth, lanes), warps)
@@ -131,7 +131,7 @@ def _dot(shape: Shape, share: float, alone: bool) -> MatvecTile:
     held = 0 if alone and not shape.normed else height
     fitting = _SHARED_BYTES / ((tuning.stages - 1) * (height + DOT_ROWS) + held)
     step = _at_most(min(tuning.step_bytes / height, fitting) / 2)
-    step = max(min(step, at_least(shape.depth)), least)
+    step = max(min(step, power_of_two(shape.depth)), least)
     blocks = min(tuning.chunks, step // least) if columns == DOT_MINIMUM else 1
     return MatvecTile("dot", DOT_ROWS, columns, step // blocks, blocks, 4, tuning.stages)
 
@@ -151,11 +151,6 @@ def attention_tile(
         )
         splits = next(fitting, 1)
     return AttentionTile(height, block, splits, 4, 3 if block * key_bytes <= 8192 else 2)
-
-
-def at_least(count: int) -> int:
-    """The least power of two that is no less."""
-    return 1 << (count - 1).bit_length()
 
 
 def _at_most(count: float) -> int:

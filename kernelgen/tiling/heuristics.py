@@ -274,7 +274,7 @@ def row_block(layout: Layout, most: int) -> int:
     return power_of_two(layout.rows, 2) if layout.kept else 1
 
 
-def power_of_two(size: int, least: int) -> int:
+def power_of_two(size: int, least: int = 1) -> int:
     while least < size:
         least *= 2
     return least

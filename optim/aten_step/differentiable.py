@@ -74,7 +74,9 @@ def _update(entry: Entry, config: GroupConfig, inputs: dict[str, Any]) -> None:
     if (step := entry.get("step")) is not None:
         inputs["step"] = _beside(step.to(aten.widest_float(step.device)) + 1, entry["grad"])
     # Backward reads the values from before the step, which the copies below overwrite.
-    inputs |= {name: _real(entry[name]).clone() for name in ("param", "grad", *config.moments)}
+    inputs |= {
+        name: aten.as_real(entry[name]).clone() for name in ("param", "grad", *config.moments)
+    }
     program = trace(config.rule, config.moments, "whole")
     known = evaluate((*program.scalars, *program.elements), inputs)
     # The parameter goes first: if it is a leaf, autograd refuses before its state has changed.
@@ -83,10 +85,6 @@ def _update(entry: Entry, config: GroupConfig, inputs: dict[str, Any]) -> None:
         target.copy_(torch.view_as_complex(value.contiguous()) if target.is_complex() else value)
     if step is not None:
         step.add_(1)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _beside(value: Scalar, tensor: Tensor) -> Any:

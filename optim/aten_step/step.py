@@ -121,7 +121,7 @@ class AtenUpdate:
     ) -> None:
         variant = self._variant
         if entry["param"].is_complex():
-            entry = {name: _as_real(tensor) for name, tensor in entry.items()}
+            entry = {name: as_real(tensor) for name, tensor in entry.items()}
         model, tensors = entry["param"], {name: entry[name] for name in self._dtypes}
         if variant.quantized:
             for index, blocks in quantization.pieces(model.shape, _piece_size(self._device)):
@@ -198,7 +198,7 @@ def sum_of_squares(infos: Sequence[ParamInfo], operands: Operands) -> Tensor:
     sums = [torch.zeros((), dtype=widest_float(device), device=device)]
     for info in infos:
         if (grad := operands.grads[info.number]) is not None:
-            real = _as_real(grad)
+            real = as_real(grad)
             for index in _cuts(real):
                 piece = (real if index is None else real[index]).to(math_dtype(real.dtype))
                 sums.append((piece * piece).sum())
@@ -212,7 +212,7 @@ def _columns(infos: Sequence[ParamInfo], operands: Operands) -> dict[str, list[T
     }
     columns["grad"] = [operands.grads[info.number] for info in infos]
     if any(map(Tensor.is_complex, columns["param"])):
-        return {name: list(map(_as_real, column)) for name, column in columns.items()}
+        return {name: list(map(as_real, column)) for name, column in columns.items()}
     return columns
 
 
@@ -222,7 +222,7 @@ def _noise(info: ParamInfo, entry: Entry, index: Index) -> rounding.Noise | None
     return rounding.Noise(info.key, entry["step"], info.numbering, index)
 
 
-def _as_real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -101,15 +101,8 @@ class Subgraph:
         `rules` come before the generator's own.
         """
 
-        def of(nest: Any) -> Any:
-            return map_aggregate(nest, one)
-
-        def one(item: Any) -> Any:
-            if isinstance(item, _Value):
-                return values[item.number]
-            return convert(item) if isinstance(item, _SYMBOLIC) else item
-
         values: list[Any] = []
+        of = _resolver(values, convert)
         specs = [TensorSpec(of(s.sizes), of(s.strides), s.dtype) for s, _ in self.inputs]
         values += [lazy.source(i, specs[i], of(self.inputs[i][1])) for i in self.buffers]
         for target, args, kwargs, results in self.calls:
@@ -126,19 +119,15 @@ class Subgraph:
     def run_in_aten(self, convert: Callable[[Any], Any], *buffers: torch.Tensor) -> None:
         """Does a launch's work by torch's operations, which take an empty tensor too."""
 
-        def one(item: Any) -> Any:
-            if isinstance(item, _Value):
-                return values[item.number]
-            return convert(item) if isinstance(item, _SYMBOLIC) else item
-
         values: list[Any] = []
+        of = _resolver(values, convert)
         for (spec, offset), x in zip(self.inputs, buffers, strict=False):
             walk = (spec.sizes, spec.strides, offset + x.storage_offset())
-            values.append(x.as_strided(*map_aggregate(walk, one)))
+            values.append(x.as_strided(*of(walk)))
         for target, args, kwargs, _ in self.calls:
-            values.append(target(*map_aggregate(args, one), **map_aggregate(kwargs, one)))
+            values.append(target(*of(args), **of(kwargs)))
         for (value, _), x in zip(self.outputs, buffers[len(self.inputs) :], strict=True):
-            x.copy_(one(value))
+            x.copy_(of(value))
 
     def too_slight(self) -> str | None:
         """Why a kernel of its own would not repay compiling, or None."""
@@ -295,3 +284,14 @@ def _why_unknown(node: Node) -> str:
     if export.is_random(node.target):
         return "it draws random numbers from torch's generator"
     return "the generator has no rule for it"
+
+
+def _resolver(values: list[Any], convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Gives a nest with each `_Value` looked up in `values`, and each symbolic number converted."""
+
+    def one(item: Any) -> Any:
+        if isinstance(item, _Value):
+            return values[item.number]
+        return convert(item) if isinstance(item, _SYMBOLIC) else item
+
+    return lambda nest: map_aggregate(nest, one)

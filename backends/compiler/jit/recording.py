@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from truefold.backends.compiler.jit.writer import copy_into
+from truefold.backends.runtime.fusion.cuda_graphs import storage_address
 from truefold.compat.torch_internals.graphs import buffers
-
-
-def storage_address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class Operands:

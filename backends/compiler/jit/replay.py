@@ -20,8 +20,9 @@ from torch.fx import GraphModule
 
 from truefold.backends.compiler.jit.passes import editing
 from truefold.backends.compiler.jit.program import Program
-from truefold.backends.compiler.jit.recording import Operands, Recording, storage_address
+from truefold.backends.compiler.jit.recording import Operands, Recording
 from truefold.backends.runtime.fusion.capture_stream import CaptureStream, capture_stream
+from truefold.backends.runtime.fusion.cuda_graphs import storage_address
 from truefold.backends.runtime.fusion.graph_capture import CaptureError
 from truefold.compat.torch_internals.graphs import aot_autograd, export
 

@@ -96,7 +96,9 @@ class GraphCache:
         for index in self._updated:
             inputs[index].copy_(recording.inputs[index])
         return [
-            x.clone() if isinstance(x, torch.Tensor) and _storage(x) in recording.storages else x
+            x.clone()
+            if isinstance(x, torch.Tensor) and storage_address(x) in recording.storages
+            else x
             for x in results
         ]
 
@@ -114,7 +116,7 @@ class GraphCache:
                 outcome = "running without CUDA graphs" if final else "it will be tried again"
                 warnings.warn(f"recording a graph failed ({error}); {outcome}", stacklevel=2)
                 return
-        storages = frozenset(map(_storage, _tensors([fixed, outputs])))
+        storages = frozenset(map(storage_address, _tensors([fixed, outputs])))
         self.recordings[key] = _Recording(graph, fixed, outputs, storages, tail)
         if len(self.recordings) > self._limit:
             self._stream.retire([self.recordings.popitem(last=False)])
@@ -125,5 +127,5 @@ def _tensors(values: object) -> list[torch.Tensor]:
     return [leaf for leaf in flatten(values)[0] if isinstance(leaf, torch.Tensor)]
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

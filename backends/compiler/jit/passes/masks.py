@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from truefold.backends.compiler.graph.building import ancestors
 from truefold.backends.compiler.jit.passes import editing
 from truefold.backends.compiler.jit.passes.attention import unexpanded
 from truefold.compat.torch_internals.calls import aten_calls
@@ -87,7 +88,7 @@ def _drop_mask(module: GraphModule, bias: Node, nodes: list[Node]) -> str | None
     alike = len({tuple(map(export.size_key, pair)) for pair in lengths}) == 1
     if not alike or nodes[0].target not in _FORWARD or any(a["is_causal"] for a in arguments):
         return None
-    sources = _sources(bias)
+    sources = sorted(ancestors([bias]))
     inputs = [node for node in sources if node.op == "placeholder"]
     from_sizes = all(map(_is_repeatable, sources))
     if from_sizes and not inputs and all(isinstance(n, int) for n in lengths[0]):
@@ -139,16 +140,6 @@ def _was_bool(bias: Node) -> bool:
     return bias.target is aten.where.self and all(
         each.target is aten.scalar_tensor.default for each in choices
     )
-
-
-def _sources(node: Node) -> list[Node]:
-    """`node` and all that it is computed from, in order."""
-    found, waiting = set(), [node]
-    while waiting:
-        if (each := waiting.pop()) not in found:
-            found.add(each)
-            waiting += each.all_input_nodes
-    return sorted(found)
 
 
 def _is_repeatable(node: Node) -> bool:
