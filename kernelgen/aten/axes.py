@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import Computation, contiguous_strides
+from truefold.kernelgen.ir.expression import apply, cast
 from truefold.kernelgen.ir.indexing import Coordinate, Index
+from truefold.kernelgen.ir.opcodes import Op
 
 
 class SplitAxis(Exception):
@@ -52,13 +55,20 @@ def subsets(axes: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 
 def unflattened(space: Computation, flat: Coordinate, sizes: Sequence[int], name: str) -> Index:
-    """The index of element number `flat` in a tensor of `sizes`, with no division at run time.
+    """The index of element number `flat` in a tensor of `sizes`. Only a gather's takes division.
 
     Raises:
         SplitAxis: An axis runs over several of the dims.
         NotFusable: The walk crosses their ends unevenly.
     """
     known, strides = space.known, contiguous_strides(sizes)
+    if flat.terms and not space.moving(flat.steps):
+        number = cast(flat.position(space), space.counter(math.prod(sizes)))
+        count = functools.partial(space.number, dtype=number.dtype)
+        return tuple(
+            flat.at(apply(Op.REST, apply(Op.QUOTIENT, number, count(stride)), count(size)), size)
+            for size, stride in zip(sizes, strides, strict=True)
+        )
     if any(known(step < 0) for step in flat.steps):
         raise NotFusable(
             f"cannot fuse {name}: it merges dims of a computed value, which is flipped"

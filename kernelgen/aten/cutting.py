@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -31,9 +30,5 @@ def at_reductions(name: str, operands: Sequence[Lazy]) -> list[Lazy]:
     """
     rows = {(site.sizes, site.dims) for each in operands for site in each.history.sites}
     stays = len(rows) <= 1 and (name in pointwise_rules.RULES or name in _KEEP_ORDER)
-    moved = [] if stays else [x for x in operands if _is_reduced(x) or x.history.scanned]
+    moved = [] if stays else [x for x in operands if x.is_reduced() or x.history.scanned]
     return at_limits(name, operands) or moved
-
-
-def _is_reduced(x: Lazy) -> bool:
-    return any(math.prod(site.sizes) > math.prod(x.sizes) for site in x.history.sites)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from truefold.kernelgen.aten.pointwise_rules import choice, operand
 from truefold.kernelgen.aten.rules import AtenCall, Rules
 from truefold.kernelgen.aten.view_rules import reshaped, window
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, settled, where
-from truefold.kernelgen.ir.indexing import Index, Term
+from truefold.kernelgen.ir.indexing import Coordinate, Index
 from truefold.kernelgen.ir.opcodes import Op
 
 RULES = Rules()
@@ -23,6 +24,8 @@ RULES = Rules()
 # For each dim of a gathered tensor: the result's dim that walks it, or a tensor of indices with
 # the result's dims that it is read along.
 _Pick = int | tuple[Lazy, slice]
+# Tensors, each with where it starts along some dims.
+_Pieces = Sequence[tuple[Lazy, dict[int, int]]]
 
 
 def _gathered(call: AtenCall, x: Lazy, picks: Sequence[_Pick], wraps: bool = False) -> Lazy:
@@ -32,6 +35,8 @@ def _gathered(call: AtenCall, x: Lazy, picks: Sequence[_Pick], wraps: bool = Fal
         raise call.refusal("with a mask for an index, the result's size depends on data")
     if any(call.known(size == 0) for size in x.sizes):
         raise call.refusal("it indexes an empty tensor")
+    if x.is_reduced(call.known) and call.known(math.prod(call.sizes) >= math.prod(x.sizes)):
+        raise call.refusal("a reduction is cheaper to store than to make anew for each index")
 
     def element(context: Context, index: Index) -> Node:
         own, inside = [], const(True, torch.bool)
@@ -43,7 +48,7 @@ def _gathered(call: AtenCall, x: Lazy, picks: Sequence[_Pick], wraps: bool = Fal
             length = context.number(size, torch.int64)
             chosen = where(chosen < 0, chosen + length, chosen) if wraps else chosen
             valid = (chosen >= 0) & (chosen < length)
-            own.append(dataclasses.replace(context.zero, valid=valid, terms=(Term(chosen, size),)))
+            own.append(context.zero.at(chosen, size).only_if(valid))
             inside &= valid
         value = context.element(x, tuple(own))
         if value.dtype is torch.bool:
@@ -108,7 +113,7 @@ def _embedding(call: AtenCall) -> list[Lazy]:
     return [dataclasses.replace(rows, element=element)]
 
 
-def _overlaid(call: AtenCall, base: Any, pieces: Sequence[tuple[Lazy, dict[int, int]]]) -> Lazy:
+def _overlaid(call: AtenCall, base: Any, pieces: _Pieces) -> Lazy:
     """`base`, with each piece laid over it from its starts along some dims. None is no base."""
 
     def element(context: Context, index: Index) -> Node:
@@ -116,19 +121,43 @@ def _overlaid(call: AtenCall, base: Any, pieces: Sequence[tuple[Lazy, dict[int, 
         for piece, starts in pieces:
             own, inside = list(index), const(True, torch.bool)
             for dim, start in starts.items():
-                position = index[dim].position(context.space)
-                bound = functools.partial(_bound, context, position)
-                here = ~(position < bound(start)) & (position < bound(start + piece.sizes[dim]))
-                own[dim], inside = index[dim].scaled(1, -start).only_if(here), inside & here
-            value = settled(operand(context, tuple(own), piece, call.dtype))
-            result = value if result is None else _either(inside, value, result)
-        assert result is not None
+                here = is_within(context, index[dim], start, start + piece.sizes[dim])
+                own[dim] = index[dim].scaled(1, -start)
+                if here is False:
+                    break
+                if here is not True:
+                    own[dim], inside = own[dim].only_if(here), inside & here
+            else:
+                value = settled(operand(context, tuple(own), piece, call.dtype))
+                result = value if result is None else _either(inside, value, result)
         # Outside its place a piece is undefined, and zero times that may be NaN.
-        return apply(Op.OPAQUE, result)
+        return apply(Op.OPAQUE, result or choice(context, index, 0, call.dtype))
 
     under = [base.history] if isinstance(base, Lazy) else []
-    history = History.of([*under, *(piece.history.moved() for piece, _ in pieces)])
+    seams = History(seams=frozenset(_seams(call.sizes, pieces)))
+    history = History.of([*under, seams, *(piece.history.moved() for piece, _ in pieces)])
     return Lazy(call.sizes, call.dtype, element, history)
+
+
+def _seams(sizes: Sequence[int], pieces: _Pieces) -> Iterator[tuple[int, int]]:
+    for piece, starts in pieces:
+        numbers = (sizes[-1], piece.sizes[-1], starts.get(len(sizes) - 1))
+        if all(isinstance(each, int) for each in numbers):
+            yield sizes[-1], math.gcd(*numbers)  # type: ignore[arg-type]
+
+
+def is_within(context: Context, at: Coordinate, start: int, end: int) -> Node | bool:
+    """A bool, if that is the answer at every point of the space."""
+    space = context.space
+    if not at.terms and all(space.known(step >= 0) for step in at.steps):
+        first, last = at.offset, at.offset + space.span(at.steps, 0)
+        if space.known(last < start) or space.known(first >= end):
+            return False
+        if space.known(first >= start) and space.known(last < end):
+            return True
+    position = at.position(space)
+    bound = functools.partial(_bound, context, position)
+    return ~(position < bound(start)) & (position < bound(end))
 
 
 def _bound(context: Context, position: Node, number: int) -> Node | int:

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from truefold.kernelgen.aten import seams
 from truefold.kernelgen.aten.axes import SplitAxis, laid_over, subsets
-from truefold.kernelgen.aten.lazy import Context, History, Lazy, Site
+from truefold.kernelgen.aten.lazy import Context, Lazy, Site
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.ir.computation import (
     Axes,
@@ -56,11 +57,13 @@ def assemble(
     strides: Sequence[Sequence[int]] | None = None,
     known: Known = bool,
     exact: bool = True,
+    at_seams: bool = False,
 ) -> Assembled:
     """One computation of all `outputs`, stored with `strides` or contiguously.
 
     If it need not be `exact`, 16-bit intermediates stay in fp32. That is safe only where no value
-    meets a jump, or is compared with one that another kernel has computed.
+    meets a jump, or is compared with one that another kernel has computed. With `at_seams` an
+    output may be stored in pieces, and the result then serves for no backward pass.
 
     Raises:
         NotFusable: The outputs differ in shape, or their reductions in dims.
@@ -68,19 +71,20 @@ def assemble(
     specs = [TensorSpec.contiguous(out.sizes, out.dtype) for out in outputs]
     if strides is not None:
         specs = [spec._replace(strides=tuple(s)) for spec, s in zip(specs, strides, strict=True)]
-    sites, refusals = History.of([out.history for out in outputs]).sites, []
-    for space in _spaces(outputs, sites, known):
-        try:
-            while True:
-                computation = Computation(title, *space[:2], inputs, space.serial, known)
-                try:
-                    return _fill(Context(computation, exact), outputs, specs)
-                except _NeedsSerialAxis as need:
-                    space = _with_serial_axis(space, need.site, sites, inputs, known)
-                except SplitAxis as need:
-                    space = space.split(need.axis, need.inner)
-        except NotFusable as error:
-            refusals.append(error)
+    for pieces, sites in seams.cuts(outputs, specs, at_seams):
+        refusals = []
+        for space in _spaces([each.tensor for each in pieces], sites, known):
+            try:
+                while True:
+                    computation = Computation(title, *space[:2], inputs, space.serial, known)
+                    try:
+                        return _fill(Context(computation, exact), pieces, specs)
+                    except _NeedsSerialAxis as need:
+                        space = _with_serial_axis(space, need.site, sites, inputs, known)
+                    except SplitAxis as need:
+                        space = space.split(need.axis, need.inner)
+            except NotFusable as error:
+                refusals.append(error)
     raise refusals[0]
 
 
@@ -163,7 +167,10 @@ def _with_serial_axis(
     return _Space(sizes, space.reduced, len(space.sizes))
 
 
-def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]) -> Assembled:
+def _fill(
+    context: Context, pieces: Sequence[seams.Piece], specs: Sequence[TensorSpec]
+) -> Assembled:
+    outputs = [each.tensor for each in pieces]
     space, placed = context.space, dict[Lazy, tuple[Index, Node]]()
     # The largest go first, since they can lie in only one way, and so guide the others.
     for output in sorted(outputs, key=lambda each: -len(_real_sizes(each.sizes))):
@@ -184,9 +191,12 @@ def _fill(context: Context, outputs: Sequence[Lazy], specs: Sequence[TensorSpec]
         # Where sizes coincide, a wrong guess would read everything again, transposed.
         so_far = [value for _, value in placed.values()]
         placed[output] = min(found, key=lambda p: _cost([*so_far, p[1]])) if found[1:] else found[0]
-    for output, spec in zip(outputs, specs, strict=True):
+    buffers = [space.add_output(spec) for spec in specs]
+    for output, number, start in pieces:
         index, value = placed[output]
-        space.store(value, spec, context.offset(index, spec.strides).steps)
+        space.write(
+            buffers[number], value, context.offset(index, specs[number].strides).steps, start
+        )
     return Assembled(space, [placed[output][0] for output in outputs], context.gradients)
 
 

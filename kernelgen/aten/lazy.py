@@ -7,6 +7,7 @@ every view and broadcast folded into the strides of the loads.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +16,7 @@ import torch
 
 from truefold.kernelgen.aten.trampoline import Trampoline
 from truefold.kernelgen.errors import NotFusable
-from truefold.kernelgen.ir.computation import Axes, Computation, TensorSpec, is_one
+from truefold.kernelgen.ir.computation import Axes, Computation, Known, TensorSpec, is_one
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, Number, apply, const, convert
 from truefold.kernelgen.ir.indexing import Coordinate, Index, flattened
 from truefold.kernelgen.ir.opcodes import Op
@@ -110,6 +111,7 @@ class History:
         discontinuous: Some operation can turn the last bit of a computed float into a jump.
         stages: The longest chain of reductions and scans.
         scanned: A scan did, so it can be computed only in order.
+        seams: For each last dim that was joined from pieces, its length and a piece's.
     """
 
     sites: tuple[Site, ...] = ()
@@ -117,6 +119,7 @@ class History:
     discontinuous: bool = False
     stages: int = 0
     scanned: bool = False
+    seams: frozenset[tuple[int, int]] = frozenset()
 
     @staticmethod
     def of(
@@ -130,6 +133,7 @@ class History:
             discontinuous or any(each.discontinuous for each in operands),
             max((each.stages for each in operands), default=0) + (site is not None),
             any(each.scanned for each in operands),
+            frozenset[tuple[int, int]]().union(*(each.seams for each in operands)),
         )
 
     def moved(self) -> History:
@@ -151,6 +155,10 @@ class Lazy:
     def is_computed_float(self) -> bool:
         """Whether its value depends on how steps are rounded."""
         return self.dtype.is_floating_point and bool(self.history.paths)
+
+    def is_reduced(self, known: Known = bool) -> bool:
+        """Whether it is smaller than the input of a reduction that went into it."""
+        return any(known(math.prod(s.sizes) > math.prod(self.sizes)) for s in self.history.sites)
 
     @property
     def must_be_stored(self) -> bool:

@@ -43,6 +43,10 @@ class Coordinate:
         valid = _both(self.valid, other.valid)
         return Coordinate(steps, self.offset + other.offset, valid, self.terms + other.terms)
 
+    def at(self, index: Node, size: int) -> Coordinate:
+        """A computed `index` along a dim of `size`, which is valid where this one is."""
+        return Coordinate((0,) * len(self.steps), 0, self.valid, (Term(index, size),))
+
     def only_if(self, condition: Node) -> Coordinate:
         return Coordinate(self.steps, self.offset, _both(self.valid, condition), self.terms)
 

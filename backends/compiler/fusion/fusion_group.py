@@ -91,7 +91,9 @@ class Subgraph:
         """
         specs, _, results = self.lowered(convert, known, {})
         outputs, strides = zip(*results, strict=True)
-        return iteration_space.assemble(self.title, specs, outputs, strides, known).computation
+        return iteration_space.assemble(
+            self.title, specs, outputs, strides, known, at_seams=True
+        ).computation
 
     def lowered(
         self, convert: Callable[[Any], Any], known: Any, rules: Mapping[Any, Callable[..., Any]]
