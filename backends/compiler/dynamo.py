@@ -18,8 +18,10 @@ from truefold.backends.compiler.jit.passes import (
     bounds,
     channels_last,
     cleanup,
+    convolutions,
     decompositions,
     dropout,
+    experts,
     head,
     masks,
     one_hot,
@@ -85,6 +87,9 @@ class _Compilation:
         self._notes += masks.drop_masks(module)
         if self._fuses:
             one_hot.sum_in_closed_form(module.graph)
+            experts.gather_by_inverse(module.graph)
+            experts.add_gathered_rows(module.graph)
+            convolutions.save_narrow_indices(module.graph)
             products.pad_odd_products(module.graph)
             channels_last.convolve_channels_last(module.graph)
         module.graph.eliminate_dead_code()

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a")
 _LIBRARIES = ("addmm", "convolution", "convolution_backward", "mm", "_grouped_mm")
 _OURS = ("cast_all", "draw_seeds", "increment_all", "require_in_range", "update_all")
 _LANGUAGE = {"truefold::head", "embedding_dense_backward"}
-_ROUTING = ("empty_like", "histc", "index_copy", "index_put", "scatter", "sort")
+_ROUTING = ("empty_like", "histc", "index_put", "scatter", "sort")
 # Beyond products, attention and our own steps.
 LEFT_TO_ATEN = {
     "LlamaForCausalLM": _LANGUAGE,
@@ -22,7 +22,7 @@ LEFT_TO_ATEN = {
     "BertForMaskedLM": _LANGUAGE,
     "MixtralForCausalLM": {*_LANGUAGE, *_ROUTING},
     "ViTForImageClassification": set(),
-    "ResNetForImageClassification": {"max_pool2d_with_indices", "max_pool2d_with_indices_backward"},
+    "ResNetForImageClassification": set(),
 }
 
 

@@ -22,7 +22,7 @@ _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _INDIFFERENT = frozenset(
     """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward avg_pool2d avg_pool2d_backward
-    max_pool2d_with_indices max_pool2d_with_indices_backward sym_numel sym_size
+    sym_numel sym_size
     """.split()  # noqa: SIM905
 )
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)

@@ -41,6 +41,19 @@ def insert_as(
     return node
 
 
+def size(before: Node, node: Node, dim: int) -> int | Node:
+    """One of `node`'s sizes, as an argument for a call ahead of `before`."""
+    value = node.meta["val"].shape[dim]
+    return value if isinstance(value, int) else insert(before, aten.sym_size.int, node, dim)
+
+
+def laid_like(old: Node, new: Node) -> Node:
+    """`new`, or a copy with the strides that the readers of `old` were traced with."""
+    if same_strides(old.meta["val"], new.meta["val"]):
+        return new
+    return insert_as(old, old.meta["val"], aten.clone.default, new)
+
+
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
