@@ -26,6 +26,7 @@ from truefold.backends.compiler.jit.passes import (
     masks,
     one_hot,
     products,
+    siblings,
 )
 from truefold.backends.compiler.jit.program import AtenProgram, Program
 from truefold.compat import routes
@@ -68,6 +69,8 @@ class _Compilation:
         for part in [each for each in module.modules() if isinstance(each, GraphModule)]:
             self._notes += head.fuse_heads(part.graph)
             attention.prepare_operands(part.graph)
+            convolutions.prepare_operands(part.graph)
+            siblings.merge_linear_layers(part.graph)
             part.recompile()
         inner = aot_autograd.backend(
             forward=frameguard.wrap_backend(self._compile_forward),

@@ -1,4 +1,4 @@
-"""What torch.compile makes of joined tensors, sorted rows and pooling."""
+"""What torch.compile makes of joined tensors, sorted rows, sibling layers and images."""
 
 import pytest
 import torch
@@ -109,3 +109,29 @@ def test_max_pooling_keeps_nan_and_minus_infinity(kernel_device):
     x = torch.full((1, 1, 6, 6), -torch.inf, device=kernel_device)
     x[..., 3, 3:] = torch.tensor([torch.nan, 1, torch.nan])
     torch.testing.assert_close(compiled(function)(x), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_disjoint_patches_are_one_product_and_the_bias_is_fused(kernel_device, layout):
+    def function(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride=(2, 4)).sin()
+
+    sizes = ((2, 3, 5, 9), (8, 3, 2, 4), (8,))
+    x, weight, bias = (torch.randn(each, device=kernel_device) for each in sizes)
+    found = assert_same(function, x.contiguous(memory_format=layout), weight, bias, tolerance=0.01)
+    shapes = [row.shape for row in found.graphs[0].kernels]
+    assert "float32[2, 24, 2, 2]" in shapes and any("add sin" in each for each in fused(found))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_sibling_layers_share_their_backward_products(kernel_device, has_bias):
+    def function(x, *parameters):
+        pairs = zip(parameters[:3], parameters[3:] or [None] * 3, strict=True)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            a, b, c = (F.linear(x, weight, bias) for weight, bias in pairs)
+        return a.sin(), b.detach().mean() * c
+
+    sizes = [(2, 3, 8), (8, 8), (16, 8), (8, 8), *[(8,), (16,), (8,)] * has_bias]
+    args = [torch.randn(each, device=kernel_device) / 4 for each in sizes]
+    _, backward = assert_same(function, *args, tolerance=0.03).graphs
+    assert [row.calls for row in backward.left if row.operation == "mm"] == [2]
