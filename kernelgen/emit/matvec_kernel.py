@@ -26,7 +26,7 @@ from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.triton_writer import TYPES, Shape
 from truefold.kernelgen.families.launches import Launch
 from truefold.kernelgen.ir.computation import Computation, roots_of
-from truefold.kernelgen.ir.expression import Node, apply, cast, const, walk, where
+from truefold.kernelgen.ir.expression import Node, apply, bitcast, cast, const, walk, where
 from truefold.kernelgen.ir.monoids import State, fields_of
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import dequantized, factors, is_dot
@@ -37,6 +37,10 @@ from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
 
 # Of a sweep over 16 rows. Its steps are not pipelined, so they should be few.
 _STATISTICS_LANES = 512
+# An fp32 is proportional to its bits while they are no more than this many.
+_LINEAR_BITS = 24
+# Activations meet packed weights times 2**_GAIN, which leaves them the range 2**-41 to 2**64.
+_GAIN = 64
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ def generate(
         with kernel.writer.block(header) if parts[1:] else contextlib.nullcontext():
             values = Evaluator(kernel, space, first_output, part.weights)
             own = program - kernel.size(start, "end", torch.int32)
-            (_Fma if tile.schedule == "fma" else _Dot)(values, part, tile, own).write(constant)
+            by_fma = _PackedFma if part.within_group else _Fma
+            (by_fma if tile.schedule == "fma" else _Dot)(values, part, tile, own).write(constant)
         start, first_output = start + count, first_output + len(space.outputs)
     shapes = dict.fromkeys(f"{tile.rows} x {tile.columns}" for tile in tiles)
     comment = f"{' or '.join(shapes)} points to a program."
@@ -102,7 +107,7 @@ class _Block(NamedTuple):
 
 
 class _Schedule(abc.ABC):
-    """What the two schedules share.
+    """What the schedules share.
 
     A block of weights is [columns, lanes]. If they are packed it is [columns, groups, words,
     fields], over which a word and a scale are each loaded once and broadcast.
@@ -121,14 +126,19 @@ class _Schedule(abc.ABC):
         if all(buffer in constant for buffer in part.weights):
             for fold, block in itertools.product(part.dots, held):
                 self._weights(fold, block)
+        points, roots = [self._rows(), self._columns(0)], roots_of(stores)
+        loads = [(load, points) for load in _plain_loads(roots)]
+        if self._tile.rows == 1:
+            of_rows = _plain_loads(factors(fold).activation for fold in part.dots)
+            loads += [(load, [points[0], block.flat]) for load in of_rows for block in held]
+        # A norm's weight, or a bias, comes from DRAM, whose latency would follow the wait.
+        for load, walks in loads:
+            if self._space.accesses[load.detail.access].buffer in constant:
+                values.value(load, walks)
         self._writer.line(WAIT_MARKER)
         # The compiler moves no load up past a reduction, so all that can start now are made now.
-        points, roots = [self._rows(), self._columns(0)], roots_of(stores)
-        for load in _plain_loads(roots):
-            values.value(load, points)
-        for load in _plain_loads(factors(fold).activation for fold in part.dots):
-            for block in held if self._tile.rows == 1 else ():
-                values.value(load, [points[0], block.flat])
+        for load, walks in loads:
+            values.value(load, walks)
         for folds in stages(roots):
             if statistics := [fold for fold in folds if not is_dot(fold)]:
                 self._statistics(statistics, held)
@@ -190,18 +200,23 @@ class _Schedule(abc.ABC):
 
     def _weights(self, fold: Node, block: _Block) -> list[Node]:
         """The weights, or their levels, zeros and scales. They are zero past the end of a row."""
-        parts = factors(fold).weight
+        walks, given = [self._columns(self._rank), *block.grouped], self._words(fold, block)
+        return [self._values.value(each, walks, given) for each in factors(fold).weight]
+
+    def _words(self, fold: Node, block: _Block) -> dict[Node, Node]:
+        """If the weights are packed, the load of their words, with its value."""
         given = {}
-        for load in (each for each in _plain_loads(parts) if not each.is_float):
+        for load in (each for each in _plain_loads(factors(fold).weight) if not each.is_float):
             # Loaded as rows, the words leave each thread with the same lanes of every column.
-            words = self._writer.text(self._values.value(load, [self._columns(1), block.stored]))
+            words = self._values.value(load, [self._columns(1), block.stored])
             groups = self._tile.lanes // math.prod(self._group)
             shape = [*self._batch, self._tile.columns, groups, self._group[0], 1]
-            given[load] = self._writer.once(
-                "words", f"tl.reshape({words}, {shape})", load.dtype, Shape()
-            )
-        walks = [self._columns(self._rank), *block.grouped]
-        return [self._values.value(each, walks, given) for each in parts]
+            given[load] = self._reshaped("words", words, shape)
+        return given
+
+    def _reshaped(self, hint: str, value: Node, shape: list[int]) -> Node:
+        text = f"tl.reshape({self._writer.text(value)}, {shape})"
+        return self._writer.once(hint, text, value.dtype, Shape())
 
     def _activations(self, fold: Node, block: _Block) -> Node:
         x = self._values.value(factors(fold).activation, [self._rows(), block.flat])
@@ -252,23 +267,40 @@ class _Fma(_Schedule):
         return {fold: [self._lifted(fold, block.flat) for block in held] for fold in folds}
 
     def _products(self, held: list[_Block]) -> list[Node]:
-        summed = "tl.sum(tl.sum(tl.sum({}, 3), 2), 1)" if self._group else "tl.sum({}, 1)"
         terms = ([self._term(fold, block) for block in held] for fold in self._part.dots)
         return [
-            self._kernel.line("total", summed, functools.reduce(Node.__add__, t)) for t in terms
+            self._kernel.line("total", "tl.sum({}, 1)", functools.reduce(Node.__add__, each))
+            for each in terms
         ]
 
     def _term(self, fold: Node, block: _Block) -> Node:
-        x, (weights, *of_group) = self._activations(fold, block), self._weights(fold, block)
-        if not of_group:
-            return x * weights
-        # The zero and the scale are applied to a word's sum, and not to each of its weights.
-        shape = [self._tile.lanes // math.prod(self._group), *self._group]
-        x = self._writer.once("x", f"tl.reshape({self._writer.text(x)}, {shape})", x.dtype, Shape())
-        levels = self._kernel.line("in_word", "tl.sum({}, 3, keep_dims=True)", x * weights)
-        ones = self._kernel.line("in_word", "tl.sum({}, 2, keep_dims=True)", x)
-        zeros, scales = of_group
-        return (levels - zeros * ones) * scales
+        return self._activations(fold, block) * self._weights(fold, block)[0]
+
+
+class _PackedFma(_Fma):
+    """The same for packed weights, each of which costs one mask and one multiply-add.
+
+    The low 24 bits of a word, read as fp32, are that integer times 2**-149, and subnormal numbers
+    multiply at full speed. So a field stays where it is, and the activations, which all columns
+    share, make up for its place. The zero and the scale apply to a group's sum.
+    """
+
+    def _term(self, fold: Node, block: _Block) -> Node:
+        """Each group's share of a product, [columns, groups]."""
+        (words,), (_, zeros, scales) = self._words(fold, block).values(), self._weights(fold, block)
+        bits, size = 32 // self._group[1], math.prod(self._group)
+        columns, groups = self._tile.columns, self._tile.lanes // size
+        start = self._kernel.arange("field", self._group[1]) * bits
+        place = apply(Op.REST, start, _LINEAR_BITS)
+        mask = apply(Op.SHIFT_LEFT, 2**bits - 1, place)
+        masked = bitcast(apply(Op.SHIFT_RIGHT, words, start - place) & mask, torch.float32)
+        gain = bitcast(apply(Op.SHIFT_LEFT, 127 + _GAIN - place, 23), torch.float32)
+        x = self._reshaped("x", self._activations(fold, block), [groups, *self._group])
+        terms = self._reshaped("terms", masked * (x * gain), [columns, groups, size])
+        levels = self._kernel.line("levels", "tl.sum({}, 2)", terms)
+        ones = self._kernel.line("ones", "tl.sum({}, 1)", self._reshaped("x", x, [groups, size]))
+        zeros, scales = (self._reshaped("of_group", v, [columns, groups]) for v in (zeros, scales))
+        return (levels * 2.0 ** (149 - _GAIN) - zeros * ones) * scales
 
 
 class _Dot(_Schedule):

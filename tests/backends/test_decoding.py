@@ -13,6 +13,7 @@ from torch.export import Dim
 from bench.decode_models import Decoder, Shape
 from tests.backends.programs import export, fused, kernels, lowered, report
 from truefold import backends, compat
+from truefold.compat.kernel import WAIT_MARKER
 from truefold.kernelgen.tiling import decoding
 
 TINY = Shape(layers=1, width=64, heads=4, kv_heads=2, hidden=96, vocabulary=40)
@@ -249,6 +250,25 @@ def test_quantization_rounds_to_the_nearest_level_and_loads_new_weights(tmp_path
     assert (errors <= 0.501 * span / (2**bits - 1)).all() and errors[1:].all()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("size", [2.0**-36, 2.0**60])
+def test_packed_weights_take_tiny_and_huge_activations(kernel_device, bits, size):
+    layer, x = nn.Linear(128, 8, bias=False), torch.randn(1, 128)
+    _on_the_grid(layer, bits)
+    module = fused(layer, x, spec={"weights": f"int{bits}"})
+    assert schedules(module) == {"matvec by fma"}
+    got = module((x * size).to(module.device)).cpu() / size
+    torch.testing.assert_close(got, layer(x), **CLOSE[torch.float32])
+
+
+@pytest.mark.parametrize("outputs, kept", [(160, "int8"), (64, "int4")])
+def test_a_vocabulary_keeps_eight_bits(outputs, kept):
+    model = nn.Sequential(nn.Linear(32, 160), nn.Linear(160, 32), nn.Linear(32, outputs))
+    names = lowered(model, torch.ones(32), spec={"weights": "int4"}).state_dict()
+    packed = {name for name in names if "int" in name}
+    assert packed == {"0.weight (int4)", "1.weight (int4)", f"2.weight ({kept})"}
+
+
 def test_what_cannot_be_quantized_is_said():
     with pytest.warns(UserWarning, match="1 linear weights, such as weight, stay as they are"):
         lowered(nn.Linear(24, 4), torch.ones(24), spec={"weights": "int8"})
@@ -268,6 +288,25 @@ def test_weights_are_loaded_before_the_wait():
     assert len(after) == 2 and "griddepcontrol.launch_dependents" in before
     early = [line for line in before.splitlines() if "ld.global" in line or "st.global" in line]
     assert early and all("evict_first" in line for line in early)
+
+
+class Twins(nn.Module):
+    """Two layers that differ only in whether the gain of their input is a weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.gain = nn.Linear(8, 8), nn.Linear(8, 8), nn.Parameter(torch.randn(8))
+
+    def forward(self, x, y, gain):
+        return self.a(F.rms_norm(x, [8], self.gain)), self.b(F.rms_norm(y, [8], gain))
+
+
+def test_only_what_no_call_changes_is_loaded_before_the_wait(kernel_device):
+    model, inputs = Twins(), (torch.randn(1, 8), torch.randn(1, 8), torch.randn(8))
+    module = fused(model, *inputs)
+    texts = (each["text"] for each in module.processed_module["kernels"])
+    assert sorted(text.partition(WAIT_MARKER)[0].count("tl.load") for text in texts) == [2, 3]
+    check(module, model, *inputs)
 
 
 @pytest.mark.gpu

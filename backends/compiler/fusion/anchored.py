@@ -40,13 +40,9 @@ def prepare(
         NotFusable: Its calls do not make one launch.
     """
     known, title = symshape.known_true, subgraph.title
-    weights: list[Lazy] = []
 
     def linear(*args: Any, **kwargs: Any) -> Lazy:
-        x, weight, bias = named_arguments(LINEAR, args, kwargs).values()
-        packed = isinstance(weight, products.Packed)
-        weights.extend((weight.words, weight.scales, weight.zeros) if packed else [weight])
-        return products.linear(x, weight, bias)
+        return products.linear(*named_arguments(LINEAR, args, kwargs).values())
 
     def unevaluated(target: Any) -> Callable[..., dict[str, Any]]:
         return lambda *args, **kwargs: named_arguments(target, args, kwargs)
@@ -83,7 +79,6 @@ def prepare(
         attention.axes_of(found)
         return functools.partial(attention.plan, found)
     computations = [computation(*output) for output in outputs]
-    if not weights:
+    if all(call.target is not LINEAR for call in subgraph.calls):
         return functools.partial(make_plan, computations[0])
-    constant = [sources.index(weight) for weight in weights]
-    return functools.partial(matvec.plan, matvec.parts_of(computations), constant)
+    return functools.partial(matvec.plan, matvec.parts_of(computations), subgraph.constant)

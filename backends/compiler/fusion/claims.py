@@ -63,7 +63,10 @@ class Claims:
         state: Collection[str],
     ) -> None:
         self._layouts, self._sizes, self._subgraphs = layouts, sizes, Subgraphs(layouts, sizes)
-        self._constant, self._state = constant, state
+        self._state = state
+        for node in graph.find_nodes(op="get_attr"):
+            if node.target in constant:
+                node.meta["unchanging"] = True
         self._refusals: dict[Hashable, str | None] = {}
         self.groups: dict[Node, Group] = {}
         for node in graph.find_nodes(op="call_function", target=anchored.ATTENTION):
@@ -106,8 +109,7 @@ class Claims:
             return False
         x, weight, _ = export.named_arguments(node).values()
         stored = weight.all_input_nodes if weight.target is markers.dequantized else [weight]
-        roots = (self._layouts[each].root for each in stored)
-        fixed = all(root.op == "get_attr" and root.target in self._constant for root in roots)
+        fixed = all("unchanging" in self._layouts[each].root.meta for each in stored)
         return fixed and weight.meta["val"].dim() == 2 and has_few_rows(x, self._sizes)
 
     def _is_write(self, node: Node) -> bool:

@@ -58,12 +58,14 @@ class Subgraph:
         inputs: Each is a walk over a buffer, from an offset.
         outputs: Each is a value, and the strides to store it with.
         buffers: For each input, the first that is the same walk, and is read in its place.
+        constant: The inputs that are weights which no call changes, where `claims` has said so.
     """
 
     inputs: list[tuple[TensorSpec, Any]]
     calls: list[_Call]
     outputs: list[tuple[_Value, tuple[Any, ...]]]
     buffers: list[int]
+    constant: list[int]
 
     @property
     def operations(self) -> list[str]:
@@ -220,7 +222,8 @@ class Subgraphs:
             call = node.target, torch.fx.map_arg((node.args, node.kwargs), slot.get)
             layout = self._layouts.get(node)
             where = (layout.strides, layout.offset) if layout else self._sizes.of(node)
-            self._descriptions[node] = repr(call), repr((self._results(node), where))
+            constant = layout and "unchanging" in layout.root.meta
+            self._descriptions[node] = repr(call), repr((self._results(node), where, constant))
         return self._descriptions[node]
 
     def subgraph(self, group: Group) -> Subgraph:
@@ -242,7 +245,8 @@ class Subgraphs:
             for n in group.nodes
         ]
         outputs = [(values[n], layouts[n].strides) for n in group.outputs]
-        return Subgraph(inputs, calls, outputs, self._buffers(group))
+        constant = [i for i, n in enumerate(tensors) if "unchanging" in layouts[n].root.meta]
+        return Subgraph(inputs, calls, outputs, self._buffers(group), constant)
 
     def _results(self, node: Node) -> list[tuple[tuple[Any, ...], torch.dtype]] | None:
         if node in self._layouts:

@@ -24,6 +24,9 @@ aten = torch.ops.aten
 _BITS = {"int8": 8, "int4": 4}
 # The first that divides a layer's inputs is taken.
 _GROUP_SIZES = {8: (128, 64, 32), 4: (64, 32)}
+# A last layer that widens by more than this is a vocabulary's, whose errors go straight into the
+# logits. At 4 bits it alone costs SmolLM2-135M nearly as much as all the rest, so it keeps 8.
+_HEAD_RATIO = 4
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -36,19 +39,21 @@ def bits_of(spec: Mapping[str, Any]) -> int | None:
 
 def quantize(graph: Graph, weights: DerivedWeights, bits: int) -> None:
     """Has each linear layer read `markers.dequantized`, and warns of any that cannot."""
-    left = []
-    for node in graph.find_nodes(op="call_function", target=aten.linear.default):
+    left, layers = [], sorted(graph.find_nodes(op="call_function", target=aten.linear.default))
+    for node in layers:
         weight = export.named_arguments(node)["weight"]
         if not weights.is_weight(weight) or (matrix := weight.meta["val"]).dim() != 2:
             continue
-        size = next((n for n in _GROUP_SIZES[bits] if matrix.shape[1] % n == 0), None)
+        is_head = node is layers[-1] and layers[1:] and len(matrix) > _HEAD_RATIO * matrix.shape[1]
+        own = 8 if is_head else bits
+        size = next((n for n in _GROUP_SIZES[own] if matrix.shape[1] % n == 0), None)
         if size is None or matrix.dtype not in _FLOATS or not matrix.numel():
             left.append(str(weight.target))
             continue
-        parts = _packed(Builder(node), weight, bits, size)
-        stored = weights.store(parts, [f"int{bits}", "scales", "zeros"])
+        parts = _packed(Builder(node), weight, own, size)
+        stored = weights.store(parts, [f"int{own}", "scales", "zeros"])
         with graph.inserting_before(node):
-            restored = graph.call_function(markers.dequantized, (*stored, bits))
+            restored = graph.call_function(markers.dequantized, (*stored, own))
         restored.meta["val"] = export.example(matrix, matrix.shape)
         node.replace_input_with(weight, restored)
     normalize.remove_unused(graph)
