@@ -48,7 +48,9 @@ def trained():
 
 def check(module, model, *inputs):
     got = module(*(x.to(module.device) for x in inputs))
-    torch.testing.assert_close(got, model(*inputs), check_device=False, rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(
+        got, model(*inputs), check_device=False, equal_nan=True, rtol=1e-2, atol=1e-2
+    )
     return got
 
 
@@ -60,7 +62,7 @@ def test_batch_norms_fold_and_convolutions_are_channels_last(kernel_device):
     torch.manual_seed(0)
     model, x = trained(), torch.randn(2, 3, 8, 8)
     module = fused(model, x, dims=[{0: BATCH}])
-    assert left(module) == {"conv2d", "max_pool2d"}
+    assert left(module) == {"conv2d"}
     assert sum(x.dim() == 4 for x in module.state_dict().values()) == 3
     with Convolutions() as seen:
         image, _ = module(x.to(module.device))
@@ -73,6 +75,70 @@ def test_batch_norms_fold_and_convolutions_are_channels_last(kernel_device):
     check(module, other, x)
     module.load_state_dict(own)
     check(module, model, x)
+
+
+@pytest.mark.parametrize(
+    "pool, ours",
+    [
+        (nn.MaxPool2d(3, 2, 1), True),
+        (nn.MaxPool2d((2, 3), (1, 2), (0, 1), dilation=2), True),
+        (nn.MaxPool2d(2, ceil_mode=True), False),
+    ],
+)
+def test_a_small_pool_joins_the_work_before_it(kernel_device, pool, ours):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), pool), torch.randn(2, 3, 7, 9)
+    model[0].bias.data += 2  # Where the product is negative, padding with zeros would show.
+    x[0, 0, 2, 3] = torch.nan
+    module = fused(model, x, dims=[{0: BATCH}])
+    assert left(module) == ({"conv2d"} if ours else {"conv2d", "max_pool2d"})
+    assert any({"relu", "maximum"} <= set(each) for each in kernels(module)) == ours
+    check(module, model, x)
+
+
+@pytest.mark.parametrize("stride, call", [((4, 2), "linear"), (2, "conv2d")])
+def test_a_patch_embedding_is_a_product(kernel_device, stride, call):
+    model = nn.Conv2d(3, 8, (4, 2), stride).half().requires_grad_(False)
+    x = torch.randn(5, 3, 8, 6).half()
+    module = fused(model, x, dims=[{0: BATCH}])
+    assert left(module) == {call}
+    assert check(module, model, x).is_contiguous()
+
+
+def test_convolutions_over_time_are_channels_last(kernel_device):
+    layers = nn.Conv1d(4, 8, 3, padding=1), nn.GELU(), nn.Conv1d(8, 6, 3, stride=2, dilation=2)
+    model, x = nn.Sequential(*layers).requires_grad_(False), torch.randn(2, 4, 11)
+    module = fused(model, x, dims=[{0: BATCH}])
+    with Convolutions() as seen:
+        module(x.to(module.device))
+    assert seen.channel_strides == [1, 1]
+    assert check(module, model, x).is_contiguous()
+
+
+@pytest.mark.parametrize("factor, launches", [(0.25, []), (0.3, [["mul"]])])
+def test_attention_reads_its_operands_where_they_lie(kernel_device, factor, launches):
+    def attend(*rows):
+        q, k, v = (
+            x.unflatten(-1, (2, 8)).transpose(1, 2).contiguous()
+            for x in (rows[0] * factor, *rows[1:])
+        )
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+    inputs = [torch.randn(2, 12, 16) for _ in range(3)]
+    module = fused(attend, *inputs)
+    assert kernels(module) == launches
+    check(module, attend, *inputs)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_bias_is_not_made_for_each_row_of_the_batch(kernel_device, rows):
+    def attend(x, bias, shown):
+        masked = torch.where(shown.expand(3, 1, 12, 12), bias, -1e9)
+        return F.scaled_dot_product_attention(x, x, x, masked)
+
+    inputs = torch.randn(3, 2, 12, 8), torch.randn(1, 2, 12, 12), torch.rand(rows, 1, 1, 12) > 0.3
+    module = fused(attend, *inputs)
+    assert [each["shape"] for each in report(module)["kernels"]] == [f"float32[{rows}, 2, 12, 12]"]
+    check(module, attend, *inputs)
 
 
 class RelativeBias(nn.Module):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from truefold.backends.compiler.graph import normalize
 from truefold.backends.compiler.graph.building import Builder
@@ -12,6 +14,9 @@ from truefold.compat.torch_internals.graphs import export
 aten = torch.ops.aten
 
 _ATTENTION = aten.scaled_dot_product_attention.default
+_REARRANGING = ("permute", "reshape", "transpose", "unflatten")
+# The pointwise calls by which models join a bias and a mask.
+_MASKING = ("_to_copy", "add", "clone", "masked_fill", "mul", "rsub", "sub", "where")
 
 
 def expand_repeats(graph: Graph) -> None:
@@ -26,6 +31,74 @@ def expand_repeats(graph: Graph) -> None:
                 add(aten.flatten.using_ints, add.packed(copies), dim, dim + 1)
             )
     normalize.remove_unused(graph)
+
+
+def read_in_place(graph: Graph) -> None:
+    """Drops the passes over a query, key or value that the fused kernels have no need of.
+
+    They take any strides but the last, and a power of two before them is exact in their scale.
+    """
+    results = normalize.memory_of(graph.output_node().all_input_nodes)
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        # Its strides follow its query's, which a caller would see.
+        for copy in () if node in results else node.args[:3]:
+            if isinstance(copy, Node) and export.base_name(copy.target) in ("clone", "contiguous"):
+                source = copy.all_input_nodes[0]
+                *outer, last = map(export.size_key, source.meta["val"].stride())
+                if last == 1 and 0 not in outer:
+                    node.replace_input_with(copy, source)
+    normalize.remove_unused(graph)
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        _absorb_scale(node)
+    normalize.remove_unused(graph)
+
+
+def _absorb_scale(attention: Node) -> None:
+    query, key, value, mask, *_, scale, _ = export.named_arguments(attention).values()
+    reader, product, width = attention, query, query.meta["val"].shape[-1]
+    while len(product.users) == 1 and export.base_name(product.target) in _REARRANGING:
+        reader, product = product, product.all_input_nodes[0]
+    if product.target is not aten.mul.Tensor or len(product.users) > 1:
+        return
+    x, factor = export.named_arguments(product).values()
+    exact = isinstance(factor, float) and math.frexp(factor)[0] == 0.5 and factor <= 1
+    same_type = x.meta["val"].dtype == product.meta["val"].dtype
+    if exact and same_type and isinstance(width, int) and query not in (key, value, mask):
+        reader.replace_input_with(product, x)
+        attention.update_kwarg("scale", factor * (width**-0.5 if scale is None else scale))
+
+
+def shrink_biases(graph: Graph) -> None:
+    """Computes a bias once, if it is the same for each row of the batch or for each head."""
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        for dim in (-4, -3):
+            bias = export.named_arguments(node)["attn_mask"]
+            if bias is not None and _is_uniform(bias, dim) and bias not in node.args[:3]:
+                node.replace_input_with(bias, _first(Builder(node), bias, dim))
+    normalize.remove_unused(graph)
+
+
+def _spans(node: Node, dim: int) -> bool:
+    value = node.meta.get("val")
+    has_dim = isinstance(value, torch.Tensor) and value.dim() >= -dim
+    return has_dim and export.size_key(node.meta["val"].shape[dim]) != 1
+
+
+def _is_uniform(node: Node, dim: int) -> bool:
+    if not _spans(node, dim) or export.size_key(node.meta["val"].stride(dim)) == 0:
+        return True
+    pointwise = export.base_name(node.target) in _MASKING
+    return pointwise and all(_is_uniform(each, dim) for each in node.all_input_nodes)
+
+
+def _first(add: Builder, node: Node, dim: int) -> Node:
+    """A uniform `node`, with a size of 1 in `dim`."""
+    if not _spans(node, dim):
+        return node
+    if export.size_key(node.meta["val"].stride(dim)) == 0:
+        return add(aten.slice.Tensor, node, dim, 0, 1)
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: _first(add, x, dim))
+    return add(node.target, *args, **kwargs)
 
 
 def pack_biases(graph: Graph) -> None:

@@ -1,7 +1,10 @@
-"""Rewrites of a lowered program's convolutions and batch norms."""
+"""Rewrites of a lowered program's convolutions, batch norms and pools."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import operator
 from typing import Any
 
@@ -17,6 +20,9 @@ aten = torch.ops.aten
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
+# The 16-bit elements in a 16-byte vector, which is what tensor cores read.
+_VECTOR = 8
+_MAX_WINDOW = 9
 
 
 def fold_batch_norms(graph: Graph, weights: DerivedWeights) -> None:
@@ -50,6 +56,54 @@ def fold_batch_norms(graph: Graph, weights: DerivedWeights) -> None:
     normalize.remove_unused(graph)
 
 
+def add_height(graph: Graph) -> None:
+    """Makes dense 1-D convolutions 2-D, since torch knows channels-last only for those."""
+    for node in graph.find_nodes(op="call_function", target=aten.conv1d.default):
+        x, weight, bias, stride, padding, dilation, groups = export.named_arguments(node).values()
+        if groups == 1 and x.meta["val"].dim() == 3:
+            add = Builder(node)
+            x, weight = (add(aten.unsqueeze.default, each, 2) for each in (x, weight))
+            steps = [1, *stride], [0, *padding], [1, *dilation]
+            image = add(aten.conv2d.default, x, weight, bias, *steps)
+            node.replace_all_uses_with(add(aten.select.int, image, 2, 0))
+    normalize.remove_unused(graph)
+
+
+def unroll_max_pools(graph: Graph) -> None:
+    """Makes each small pool a maximum of slices, where torch's kernel also writes int64 indices.
+
+    A bias and a ReLU before it move after it, and so join its kernel.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d.default):
+        x, window, stride, padding, dilation, ceil_mode = export.named_arguments(node).values()
+        window, stride, padding, dilation = map(
+            _pair, (window, stride or window, padding, dilation)
+        )
+        result = node.meta["val"]
+        fixed = all(isinstance(n, int) for n in (*result.shape[-2:], *window, *stride, *padding))
+        if ceil_mode or not fixed or not result.is_floating_point():
+            continue
+        if not 1 < math.prod(window) <= _MAX_WINDOW:
+            continue
+        add, slices, later = Builder(node), [], list[Node]()
+        while len(x.users) == 1 and _keeps_order(x):
+            x, later = x.args[0], [x, *later]
+        if any(padding):
+            x = add(aten.constant_pad_nd.default, x, [padding[d] for d in (1, 1, 0, 0)], -math.inf)
+        for place in itertools.product(*map(range, window)):
+            piece = x
+            for dim in (-2, -1):
+                start = place[dim] * dilation[dim]
+                end = start + (result.shape[dim] - 1) * stride[dim] + 1
+                piece = add(aten.slice.Tensor, piece, dim, start, end, stride[dim])
+            slices.append(piece)
+        pooled = functools.reduce(functools.partial(add, aten.maximum.default), slices)
+        for step in later:
+            pooled = add(step.target, pooled, *step.args[1:])
+        node.replace_all_uses_with(pooled)
+    normalize.remove_unused(graph)
+
+
 def use_channels_last(graph: Graph, weights: DerivedWeights) -> None:
     """Hands 2-D convolutions the layout that tensor cores read, and keeps it between them.
 
@@ -66,7 +120,7 @@ def use_channels_last(graph: Graph, weights: DerivedWeights) -> None:
             and node.meta["val"].dim() == 4
             and node.meta["val"].is_floating_point()
         ):
-            moved.update(_convolve_channels_last(node, weights))
+            moved.update(_multiply_patches(node) or _convolve_channels_last(node, weights))
         elif not moved.isdisjoint(node.all_input_nodes) and _can_refresh(node):
             before = _strides(node)
             building.refresh(node)
@@ -84,6 +138,17 @@ def _parameters(node: Node) -> tuple[Any, ...]:
     values = export.named_arguments(node)
     batched = values["input"].meta["val"].dim() == values["weight"].meta["val"].dim()
     return (values["weight"], values["bias"]) if batched and not values.get("transposed") else ()
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether `node` is a ReLU, or the addition of a convolution's bias."""
+    is_bias = node.target is aten.add.Tensor and "stands_for" in node.meta
+    return is_bias or node.target is aten.relu.default
+
+
+def _pair(sizes: Any) -> list[Any]:
+    """An argument of a 2-D call, which may be given once for both dims."""
+    return [sizes] * 2 if isinstance(sizes, int) else [sizes[0], sizes[-1]]
 
 
 def _set(node: Node, **changes: Any) -> None:
@@ -112,6 +177,37 @@ def _absorb(convolution: Node, norm: dict[str, Any]) -> None:
     scale, shift = _affine(add, norm, bias)
     scaled = add(aten.mul.Tensor, weight, _by_channel(add, scale, rank + 1))
     _set(convolution, weight=add.cast(scaled, dtype), bias=add.cast(shift, dtype))
+
+
+def _multiply_patches(node: Node) -> list[Node]:
+    """Makes a patch embedding a linear layer, and gives its result. Nothing for any other call.
+
+    An image has too few channels for tensor cores, and a whole patch has enough.
+    """
+    if node.target is not aten.conv2d.default:
+        return []
+    x, weight, bias, stride, padding, dilation, groups = export.named_arguments(node).values()
+    image, (_, channels, *patch) = x.meta["val"], weight.meta["val"].shape
+    apart = [*map(_pair, (stride, padding, dilation)), groups] == [patch, [0, 0], [1, 1], 1]
+    whole = all(
+        isinstance(n, int) and not n % k for n, k in zip(image.shape[2:], patch, strict=True)
+    )
+    gains = (
+        image.element_size() == 2
+        and channels % _VECTOR
+        and not channels * math.prod(patch) % _VECTOR
+    )
+    if not (apart and whole and gains):
+        return []
+    add = Builder(node)
+    for dim in (3, 2):
+        x = add(aten.unflatten.int, x, dim, [-1, patch[dim - 2]])
+    patches = add.packed(add(aten.permute.default, x, [0, 2, 4, 1, 3, 5]))
+    operands = add(aten.flatten.using_ints, patches, 3), add(aten.flatten.using_ints, weight, 1)
+    result = add(aten.permute.default, add(aten.linear.default, *operands, bias), [0, 3, 1, 2])
+    result.meta["stands_for"] = node
+    node.replace_all_uses_with(result)
+    return [result]
 
 
 def _convolve_channels_last(node: Node, weights: DerivedWeights) -> list[Node]:

@@ -99,8 +99,12 @@ def _derive_weights(
     `by_rows` names the matrices that some method's kernels need stored as a linear layer's.
     """
     convolution_passes.fold_batch_norms(graph, weights)
+    convolution_passes.add_height(graph)
     convolution_passes.use_channels_last(graph, weights)
+    convolution_passes.unroll_max_pools(graph)
     attention_operands.expand_repeats(graph)
+    attention_operands.read_in_place(graph)
+    attention_operands.shrink_biases(graph)
     attention_operands.pack_biases(graph)
     weight_forms.as_linear(graph, weights, lambda weight: weight.target in by_rows)
     normalize.merge_duplicates(graph)
