@@ -7,6 +7,9 @@
 A step's time is wall time, with CUDA graphs and host work included. The floor reads each bf16
 weight of a product, and the filled part of the cache, at the speed of a plain copy. The error is
 the root mean square of the logits' difference from eager torch in fp32, over that of the logits.
+
+The second table sets `generate`, from a prompt of one token to the first position of the other
+table, against a loop of bare steps over the same positions.
 """
 
 from __future__ import annotations
@@ -39,6 +42,13 @@ _MORE_ROWS = {
     "dot_columns": (32, 128),
 }
 
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "temperature": {"temperature": 0.8},
+    "top-p": {"temperature": 0.8, "top_p": 0.9},
+    "top-k and top-p": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
+}
+
 
 class Case(NamedTuple):
     shape: Shape
@@ -58,6 +68,14 @@ class Case(NamedTuple):
         return 2 * (shape.layers * (layer + cached) + shape.vocabulary * shape.width)
 
 
+class Measured(NamedTuple):
+    """A step's milliseconds and logits at each position, and what `_generation` gives."""
+
+    times: list[float]
+    logits: list[Any]
+    generation: dict[str, float]
+
+
 def _build(case: Case) -> Decoder:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.bfloat16)  # Many processes share the card's memory.
@@ -75,7 +93,39 @@ def _inputs(case: Case, position: int) -> tuple[torch.Tensor, torch.Tensor]:
     return tokens, torch.tensor([position], device=case.device)
 
 
-def _contender(case: Case, name: str, tuning: Mapping[str, int]) -> Callable[[], Any]:
+def _lowered(case: Case, model: Decoder, weights: str) -> backends.LoweredModule:
+    programs = {
+        "forward": torch.export.export(model, _inputs(case, 0)),
+        "sample": backends.export_sampler(model.head.weight.t(), case.batch),
+    }
+    spec = {"cuda_graphs": True, "weights": None if weights == "bf16" else weights}
+    module = backends.lower(programs, "triton", {"forward": spec})
+    module.metadata["generation"] = {"max_length": case.length}
+    return module
+
+
+def _generation(case: Case, module: backends.LoweredModule) -> dict[str, float]:
+    """The milliseconds of a bare step, and of a token by each kind of sampling."""
+    count, prompts = case.positions[0] + 1, [[1]] * case.batch
+    inputs = [_inputs(case, position) for position in range(count)]
+
+    def bare() -> None:
+        for each in inputs:
+            module(*each)
+
+    def generate(options: Mapping[str, Any]) -> None:
+        backends.generate(module, prompts, count, **options).tokens()
+
+    loops = {name: functools.partial(generate, options) for name, options in _SAMPLING.items()}
+    return {
+        name: timing.wall_microseconds(loop, calls=1, runs=3) / count / 1e3
+        for name, loop in {"bare": bare, **loops}.items()
+    }
+
+
+def _contender(
+    case: Case, name: str, tuning: Mapping[str, int], generates: bool
+) -> Callable[[], Measured]:
     torch.set_grad_enabled(False)
     model: Any = _build(case)
     if name == "fp32":
@@ -87,19 +137,20 @@ def _contender(case: Case, name: str, tuning: Mapping[str, int]) -> Callable[[],
         }
         model = torch.compile(model, options=options, dynamic=False, fullgraph=True)
     elif name != "eager":
-        spec = {"cuda_graphs": True, "weights": None if name == "bf16" else name}
         with decoding.tuned(**tuning):
-            model = backends.lower(torch.export.export(model, _inputs(case, 0)), "triton", spec)
+            model = _lowered(case, model, name)
     steps = [functools.partial(model, *_inputs(case, position)) for position in case.positions]
     on_gpu = case.device == "cuda"
     for _ in range(3 if on_gpu else 1):  # Until every graph has been recorded.
         logits = [step().float().cpu().numpy() for step in steps]
     torch.cuda.empty_cache()
     calls, runs = (1, 1) if not on_gpu else (3, 3) if name in ("eager", "fp32") else (40, 5)
-    return lambda: [
-        (timing.wall_microseconds(step, calls, runs) / 1e3, each)
-        for step, each in zip(steps, logits, strict=True)
-    ]
+
+    def measure() -> Measured:
+        times = [timing.wall_microseconds(step, calls, runs) / 1e3 for step in steps]
+        return Measured(times, logits, _generation(case, model) if generates else {})
+
+    return measure
 
 
 def _bytes_a_millisecond(device: str) -> float:
@@ -124,16 +175,22 @@ def main(argv: Sequence[str]) -> None:
     toy = Shape(layers=1, width=64, heads=2, kv_heads=1, hidden=64, vocabulary=32)
     shape, length, device = (toy, 32, "cpu") if _TOY.value else (Shape(), 2048, "cuda")
     contenders = {
-        (case, f"{name} {tuning or ''}".strip()): functools.partial(_contender, case, name, tuning)
+        (case, f"{name} {tuning or ''}".strip()): functools.partial(
+            _contender, case, name, tuning, name == _WEIGHTS.value[0] and not _TUNE.value
+        )
         for case, name, tuning in _entries(
             [Case(shape, int(n), length, device) for n in _BATCHES.value]
         )
     }
     results, speed = side_by_side.run(contenders, _PATIENCE.value), _bytes_a_millisecond(device)
-    rows = []
+    rows, generated = [], []
     for (case, name), measured in results.items():
-        for at, (taken, logits) in enumerate(measured if name != "fp32" else []):
-            exact = results[case, "fp32"][at][1] if (case, "fp32") in results else None
+        for kind, taken in measured.generation.items():
+            added = taken / measured.generation["bare"] - 1
+            generated.append([case.batch, name, kind, taken, f"{added:+.1%}"])
+        for at, taken in enumerate(measured.times if name != "fp32" else []):
+            logits = measured.logits[at]
+            exact = results[case, "fp32"].logits[at] if (case, "fp32") in results else None
             error = None if exact is None else float((logits - exact).std() / exact.std())
             floor = case.floor_bytes(case.positions[at]) / speed
             label = name if name in _PEERS.value else f"truefold {name}"
@@ -141,6 +198,8 @@ def main(argv: Sequence[str]) -> None:
     header = ["batch", "position", "contender", "ms", "floor, ms", "times the floor", "error"]
     print(timing.machine(), end="\n\n")
     print(table.markdown(header, sorted(rows, key=lambda row: row[:2])))
+    if generated:
+        print("\n" + table.markdown(["batch", "weights", "loop", "ms a token", "added"], generated))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from truefold.backends.compiler.lowering import (
     lower,
     register_preprocess,
 )
+from truefold.backends.compiler.sampler import export_sampler
 
 __all__ = [
     "ConformanceReport",
@@ -23,6 +24,7 @@ __all__ = [
     "LoweringError",
     "check_conformance",
     "explain",
+    "export_sampler",
     "flatten",
     "get_preprocess",
     "has_preprocess",

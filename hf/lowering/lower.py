@@ -32,7 +32,8 @@ def lower(
     """Lowers a causal language model for `backends.generate`. The model is left as it is.
 
     The result has the methods `prefill` and `decode`, over the same weights and one cache. Each
-    takes `tokens` and `positions`, [batch, length], and gives the last token's logits.
+    takes `tokens` and `positions`, [batch, length], and gives the last token's logits. For
+    "triton" it also has `sample`, which is `backends.export_sampler`'s.
 
     Args:
         model: One of transformers' decoders, in the dtype that it is to run in.
@@ -63,6 +64,10 @@ def lower(
         "prefill": decoder.export(one_token=False),
         "decode": decoder.export(one_token=True),
     }
+    if backend == "triton":
+        like = programs["decode"].graph.output_node().all_input_nodes[-1].meta["val"]
+        example = torch.empty(like.shape[-1], dtype=like.dtype, device=like.device)
+        programs["sample"] = backends.export_sampler(example, max_batch)
     lowered = backends.lower(programs, backend, _spec(backend, compile_spec))
     lowered.metadata |= {"generation": metadata, "state_dict_prefix": "model."}
     return lowered
@@ -72,9 +77,12 @@ def _spec(backend: str, given: Mapping[str, Any] | None) -> Mapping[str, Any] | 
     options = {} if given is None else given
     if backend != "triton" or not isinstance(options, Mapping):
         return given
-    if options.keys() & {"prefill", "decode", "cuda_graphs"}:
-        return options
-    return {"prefill": options, "decode": {**options, "cuda_graphs": True}}
+    if not options.keys() & {"prefill", "decode", "sample"}:
+        options = {"prefill": options, "decode": {"cuda_graphs": True, **options}}
+    # One launch gains nothing from a graph, but it must be built for the same cards.
+    of_decode = options.get("decode")
+    cards = isinstance(of_decode, Mapping) and "archs" in of_decode
+    return {"sample": {"archs": options["decode"]["archs"]} if cards else {}, **options}
 
 
 class _Decoder(nn.Module):

@@ -8,7 +8,7 @@ import torch
 
 from tests.backends import decoders
 from tests.backends.decoders import MAX_LENGTH, STOP
-from tests.backends.programs import lowered
+from tests.backends.programs import export, lowered
 from tests.harness.process import run_python
 from truefold import backends
 from truefold.backends.runtime.generation.sampling import Sampler
@@ -232,6 +232,49 @@ def test_on_kernels(model, kernel_device, per_row):
         with ThreadPoolExecutor(4) as pool:
             streams = [backends.generate(module, prompts, count, **options) for _ in range(8)]
             assert list(pool.map(backends.Generation.tokens, streams)) == [expected] * 8
+
+
+def with_sampler(backend, device="cpu"):
+    """A decoder that finds the id after the last one likeliest, and its own sampler."""
+
+    def step(tokens, positions):
+        return -(torch.arange(200, device=tokens.device) - tokens - 1).abs().float()
+
+    example = [torch.zeros(2, 1, dtype=torch.int64, device=device) for _ in range(2)]
+    programs = {
+        "decode": export(step, *example, dims=[{0: torch.export.Dim("batch", min=1, max=2)}] * 2),
+        "sample": backends.export_sampler(step(*example), max_batch=2),
+    }
+    module = backends.lower(programs, backend)
+    module.metadata["generation"] = {"max_length": 8}
+    return module
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_a_stored_sampler_draws_the_tokens(kernel_device, monkeypatch, backend):
+    module = with_sampler(backend, kernel_device)
+    if backend == "triton":
+        module._prepared().by_method["sample"]._plain = None
+    monkeypatch.setattr(Sampler, "_perturbed", None)
+    for options in ({}, {"temperature": 9, "top_k": 1}, {"temperature": 9, "top_p": 1e-6}):
+        assert backends.generate(module, [[7], [3]], 2, **options).tokens() == [[8, 9], [4, 5]]
+    first, again, other = (
+        backends.generate(module, [7], 3, 1e6, seed=n).tokens() for n in (1, 1, 2)
+    )
+    assert first == again != other and len(set(first[0])) == 3
+
+
+def test_a_file_with_a_sampler_needs_no_operator_of_ours(tmp_path):
+    module = with_sampler("reference")
+    module.save(tmp_path / "m.tfold")
+    expected = backends.generate(module, [7], 4, 0.9, 20, 0.8, seed=1).tokens()
+    run_python(f"""
+import sys
+from truefold import backends
+module = backends.load({str(tmp_path / "m.tfold")!r})
+assert backends.generate(module, [7], 4, 0.9, 20, 0.8, seed=1).tokens() == {expected}
+assert "truefold.reductions" not in sys.modules
+""")
 
 
 @pytest.mark.gpu

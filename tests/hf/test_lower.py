@@ -59,6 +59,7 @@ def test_each_family_follows_eager_on_the_gpu(family, dtype):
 def test_on_kernels(kernel_device):
     model, ids = tiny("llama", num_hidden_layers=1).to(kernel_device), tokens(1, 6)
     lowered, ids = hf.lower(model, max_length=8), ids.to(kernel_device)
+    assert list(lowered.method_compile_spec) == ["prefill", "decode", "sample"]
     assert all(method["slots"] for method in lowered.processed_module["methods"].values())
     torch.testing.assert_close(stepped(lowered, ids, 4), expected(model, ids, 4), atol=1e-4, rtol=0)
 

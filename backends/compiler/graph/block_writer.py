@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from truefold.backends.compiler.errors import Problem
-from truefold.backends.compiler.graph import markers
+from truefold.backends.compiler.graph import markers, normalize
+from truefold.backends.compiler.graph.own_operators import IN_ATEN
 from truefold.backends.runtime.errors import FormatError
 from truefold.backends.runtime.format import aliasing
 from truefold.backends.runtime.program import operators
@@ -72,6 +74,9 @@ class BlockWriter:
         if node.target is markers.dequantized:
             self.values[node] = self._dequantized(node)
             return
+        if str(node.target) in IN_ATEN:
+            self.values[node] = self._traced(node)
+            return
         args, kwargs = list(node.args), dict(node.kwargs)
         if export.is_operator(node.target):
             args, kwargs = export.by_position(node)
@@ -126,6 +131,24 @@ class BlockWriter:
         return add(
             "aten.reshape.default", add("aten.mul_.Tensor", centred, scales), [*matrix.shape]
         )
+
+    def _traced(self, node: Node) -> Argument:
+        """Appends the ATen calls that stand for one of our own operators."""
+        function, operands = IN_ATEN[str(node.target)], node.all_input_nodes
+
+        def call(*values: Any) -> Any:
+            return function(*map_arg(node.args, dict(zip(operands, values, strict=True)).get))
+
+        graph = make_fx(call, tracing_mode="symbolic")(
+            *(each.meta["val"] for each in operands)
+        ).graph
+        normalize.normalize(graph)
+        inputs = graph.find_nodes(op="placeholder")
+        self.values.update(zip(inputs, map(self.value, operands), strict=True))
+        for each in graph.nodes:
+            if each.op == "call_function":
+                self.call(each)
+        return self.value(graph.output_node().all_input_nodes[0])
 
     def _attribute(self, node: Node) -> Argument:
         if "graph" in node.meta:

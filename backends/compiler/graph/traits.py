@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from truefold.backends.compiler.graph import flat
+from truefold.backends.compiler.graph.own_operators import IN_ATEN
 from truefold.compat.torch_internals.graphs import export
 
 Programs = Mapping[str, ExportedProgram]
@@ -16,8 +17,8 @@ Programs = Mapping[str, ExportedProgram]
 def custom_operators(programs: Programs) -> tuple[str, ...]:
     """The operators from outside ATen that they call, each as `namespace::name`."""
     targets = (node.target for node in _nodes(programs) if export.is_operator(node.target))
-    custom = (str(target) for target in targets if export.base_name(target) is None)
-    return tuple(sorted({"::".join(name.split(".")[:2]) for name in custom}))
+    custom = {str(target) for target in targets if export.base_name(target) is None}
+    return tuple(sorted({"::".join(name.split(".")[:2]) for name in custom - IN_ATEN.keys()}))
 
 
 def training_operators(programs: Programs) -> list[str]:

@@ -15,6 +15,7 @@ from truefold.backends.runtime.program import trees
 from truefold.backends.runtime.program.signature import Signature
 
 _UNBOUNDED = 1 << 62
+_SAMPLER_ARGUMENTS = ["logits", "seed", "temperature", "top_k", "top_p"]
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Decoder:
     Attributes:
         batches: The numbers of rows that both of its methods take.
         per_row: Each row may be at a position of its own.
+        sample: The method that `export_sampler` makes, if the module has it.
     """
 
     def __init__(self, module: LoweredModule) -> None:
@@ -119,6 +121,8 @@ class Decoder:
         a, b = self._decode.batches, self._prefill.batches
         self.batches = range(max(a.start, b.start), min(a.stop, b.stop))
         self.per_row = self._decode.per_row
+        ours = "sample" in known and list(known["sample"].positional) == _SAMPLER_ARGUMENTS
+        self.sample = module.sample if ours else None
 
     def prefill(self, tokens: torch.Tensor) -> None:
         """Puts `tokens`, [batch, length], in the cache from position 0, in as few calls as fit."""

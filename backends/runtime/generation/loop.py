@@ -72,7 +72,7 @@ def generate(
         raise ValueError(f"max_new_tokens is None or a whole number, got {max_new_tokens!r}")
     config, decoder = Config.of(lowered), Decoder(lowered)
     lowered.prepare()
-    sample = Sampler(temperature, top_k, top_p, seed, lowered.device)
+    sample = Sampler(temperature, top_k, top_p, seed, lowered.device, decoder.sample)
     given = prompts.as_batch(input_ids)
     if len(given) >= decoder.batches.stop:
         raise InputError(

@@ -1,12 +1,14 @@
-"""From logits to the next tokens, in torch's operations, none of which makes the host wait.
+"""From logits to the next tokens, with nothing that makes the host wait.
 
-There is no softmax or cumsum over a whole vocabulary where it can be avoided: on a GPU, torch
-gives each row of those to one block.
+A module's own method `sample` does it in one kernel. Failing that, torch's operations do, with no
+softmax or cumsum over a whole vocabulary where it can be avoided: on a GPU, torch gives each row of
+those to one block.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,10 +17,15 @@ from torch import Tensor
 _ALL_MISS = 1e-6
 # Past this many rows of noise, sorting costs less than drawing again.
 _MAX_DRAWS = 64
+_FP32 = torch.finfo(torch.float32)
 
 
 class Sampler:
-    """Applies the temperature, then `top_k`, then `top_p`, as transformers does."""
+    """Applies the temperature, then `top_k`, then `top_p`, as transformers does.
+
+    Args:
+        stored: The module's method `sample`, if it has one.
+    """
 
     def __init__(
         self,
@@ -27,6 +34,7 @@ class Sampler:
         top_p: float | None,
         seed: int | None,
         device: torch.device,
+        stored: Callable[..., Tensor] | None = None,
     ) -> None:
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature is 0 or more, and finite; got {temperature!r}")
@@ -42,9 +50,21 @@ class Sampler:
             # torch's default generator for a GPU cannot be used while any thread records a graph.
             seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
             self._generator = torch.Generator(device).manual_seed(seed)
+        self._stored = stored
+        if stored:
+            self._seed = torch.zeros((), dtype=torch.int64, device=device)
+            self._settings = [
+                torch.full((), min(temperature, _FP32.max), dtype=torch.float32, device=device),
+                torch.full((), min(top_k or 0, 2**31 - 1), dtype=torch.int64, device=device),
+                torch.full((), top_p or 1, dtype=torch.float32, device=device),
+            ]
 
     def __call__(self, logits: Tensor) -> Tensor:
         """The tokens, [batch, 1], for logits of [batch, vocabulary]."""
+        if self._stored:
+            if self._temperature:
+                self._seed.random_(generator=self._generator)
+            return self._stored(logits, self._seed, *self._settings)[:, None]
         if not self._temperature:
             return logits.argmax(-1, keepdim=True)
         rows, size = logits.shape
@@ -81,5 +101,5 @@ class Sampler:
 
     def _weights(self, logits: Tensor, top: Tensor) -> Tensor:
         """The softmax, but for its divisor."""
-        temperature = max(self._temperature, torch.finfo(torch.float32).tiny)
+        temperature = max(self._temperature, _FP32.tiny)
         return (logits - top.float()).div_(temperature).exp_()
