@@ -2,7 +2,7 @@
 
 So a kernel needs no state, any tile gives the same draw, and a backward pass can draw again in
 place of saving a mask. Philox would cost 40 instructions more for each element, which is over the
-whole budget of a 16-bit kernel at memory speed.
+whole budget of a 16-bit kernel at memory speed. Even this hash is shared by two neighbours.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 
 from truefold.kernelgen.ir import torch_eval
-from truefold.kernelgen.ir.expression import Node, apply, cast, placeholder
+from truefold.kernelgen.ir.expression import Node, apply, cast, placeholder, where
 from truefold.kernelgen.ir.opcodes import Op
 
 # The shifts and multipliers of MurmurHash3's 32-bit finalizer, in which each bit of the input
@@ -26,11 +26,14 @@ _MANTISSA = 24
 def uniform_at(seed: Node, position: Node) -> Node:
     """An fp32 number in [0, 1), for an int64 `seed` and an integer `position`."""
     first, second = (_mix(half) for half in _halves(seed))
-    if position.dtype is torch.int64:
-        position, upper = _halves(position)
+    pair, is_odd = apply(Op.QUOTIENT, position, 2), (position & 1).ne(0)
+    if pair.dtype is torch.int64:
+        pair, upper = _halves(pair)
         second = second + upper * _signed(_GOLDEN)
     # With a key before and after the first mix, no two seeds give shifted copies of one stream.
-    bits = _mix(apply(Op.XOR, _mix(position * _signed(_GOLDEN) + first), second))
+    bits = _mix(apply(Op.XOR, _mix(pair * _signed(_GOLDEN) + first), second))
+    # The points (h, h * golden ratio) are a lattice that fills the square evenly, down to 2**-16.
+    bits = where(is_odd, bits * _signed(_GOLDEN), bits)
     return cast(_shifted(bits, 32 - _MANTISSA), torch.float32) * 2.0**-_MANTISSA
 
 

@@ -31,7 +31,7 @@ class Layout:
     Attributes:
         leader: The access that moves the most memory, and so decides the order.
         item_bytes: The size of the leader's elements.
-        aligned: Whether each access starts at a multiple of 16 bytes.
+        aligned: Whether each access starts at a multiple of 16 bytes, or an iota at zero.
         wide: Whether some offset needs 64 bits.
     """
 
@@ -104,7 +104,9 @@ def lay_out(computation: Computation, ordered_by: int | None = None) -> Layout:
         leader=leader,
         item_bytes=item_bytes[leader],
         aligned=tuple(
-            spec is not None and spec.aligned and known(access.offset * size % 16 == 0)
+            spec.aligned and known(access.offset * size % 16 == 0)
+            if spec
+            else known(access.offset == 0)
             for access, spec, size in zip(accesses, specs, item_bytes, strict=True)
         ),
         wide=not all(known(span < INT32_LIMIT) for span in spans),
