@@ -34,6 +34,10 @@ _BUILT_IN_FOLDS: dict[str, np.ufunc] = {
     "_elementwise_min": np.fmin,
     "_xor_combine": np.bitwise_xor,
 }
+_FLUSHING: dict[str, np.ufunc] = {
+    "ex2.approx.ftz.f32 $0, $1;": np.exp2,
+    "rcp.approx.ftz.f32 $0, $1;": np.reciprocal,
+}
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TORCH_NAMES = {"rint": "round", "nearbyint": "round"}
 
@@ -176,12 +180,16 @@ def _scan(blocks: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any
 
 
 def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
-    """The instructions that our kernels write by hand: a power of two, and a pair of bf16."""
+    """The instructions that our kernels write by hand."""
     is_block = any(arg.type.is_block() for arg in args)
-    if asm == "ex2.approx.ftz.f32 $0, $1;" and pack == 1:
-        power = np.exp2(args[0].handle.data)
-        power[power < np.finfo(np.float32).tiny] = 0
-        return _tensor(power, dtype, power.shape if is_block else ())
+    if asm in _FLUSHING and pack == 1:
+        found = _flushed(_FLUSHING[asm](_flushed(args[0].handle.data)))
+        return _tensor(found, dtype, found.shape if is_block else ())
+    if re.fullmatch(r"fma\.rn\.b?f16x2 \$0, \$1, \$2, \$3;", asm) and pack == 2:
+        a, b, c = (_widened(arg.handle).data.astype(np.float64) for arg in args)
+        found = (a * b + c).astype(np.float32)
+        found = _round_to_bf16(found) if dtype == tl.bfloat16 else found.astype(np.float16)
+        return _tensor(found, dtype, found.shape if is_block else ())
     operand = r"(\$[12]|0f[0-9A-F]{8})"
     parsed = re.fullmatch(rf"cvt\.rn\.bf16x2\.f32 \$0, {operand}, {operand};", asm)
     if parsed is None or pack != 1:
@@ -196,6 +204,10 @@ def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool
     )
     bits = (upper << np.uint32(16) | lower).view(engine._get_np_dtype(dtype))
     return _tensor(bits, dtype, bits.shape if is_block else ())
+
+
+def _flushed(data: Any) -> Any:
+    return np.where(np.abs(data) < np.finfo(np.float32).tiny, data * 0, data)
 
 
 def _tensor(data: Any, dtype: Any, shape: Any) -> Any:

@@ -165,11 +165,27 @@ def _nan_to_num(call: AtenCall) -> list[Lazy]:
     return elementwise(call, Op.NAN_TO_NUM, x, *numbers)
 
 
+_GELUS = {"none": Op.GELU, "tanh": Op.GELU_TANH}
+
+
 @RULES.of("gelu")
 def _gelu(call: AtenCall) -> list[Lazy]:
-    return elementwise(
-        call, Op.GELU if call.args["approximate"] == "none" else Op.GELU_TANH, call.first
-    )
+    return elementwise(call, _GELUS[call.args["approximate"]], call.first)
+
+
+@RULES.of("gelu_backward", "silu_backward")
+def _activation_backward(call: AtenCall) -> list[Lazy]:
+    """The table's derivative, which shares its costly part with an activation computed again."""
+    op = Op.SILU if call.name == "silu_backward" else _GELUS[call.args["approximate"]]
+    detail = APPROXIMATE if call.dtype in _SIXTEEN_BITS else None
+
+    def element(context: Context, index: Index) -> Node:
+        grad, x = (settled(operand(context, index, each, call.dtype)) for each in call.tensors)
+        (found,) = TABLE[op].derivative(grad, apply(op, x, detail=detail), x)
+        assert found is not None
+        return found
+
+    return call.made_by(element)
 
 
 @RULES.of("log_sigmoid_forward")

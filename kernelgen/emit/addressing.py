@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import torch
 
 from truefold.compat.kernel import Param
+from truefold.kernelgen.emit import division
+from truefold.kernelgen.emit.packing import unrounded
 from truefold.kernelgen.emit.triton_writer import TYPES, Shape, Writer, literal, name, shape_of
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Store
 from truefold.kernelgen.ir.expression import COMPUTE_TYPES, Node, apply, cast, const, where
@@ -95,7 +97,8 @@ class Addresser:
         if key not in self.params:
             self.params[key] = Param(text := self.writer.fresh(hint), TYPES[dtype][0])
             if in_vectors and width > 1:
-                self.hints.append(f"{text} = {text} // {width} * {width}")
+                # One instruction, where a signed `//` would take three.
+                self.hints.append(f"{text} = ({text} >> {width.bit_length() - 1}) * {width}")
         return name(self.params[key].name, dtype, Shape())
 
     def pointer(self, key: Argument, hint: str, dtype: torch.dtype, aligned: bool) -> str:
@@ -247,7 +250,9 @@ class Addresser:
         assert dtype is not None
         mask = self._mask(place, reach, store.only_if or ALWAYS)
         pointer, shape = self._address(store.access, place, store.plus, mask)
-        value = cast(store.value, torch.int32) if dtype is torch.bool else store.value
+        value = (
+            cast(store.value, torch.int32) if dtype is torch.bool else unrounded(store.value, dtype)
+        )
         if store.accumulate:
             value = self.broadcast("addend", value, shape)
         text = self.writer.tensor(value)
@@ -272,9 +277,24 @@ class Addresser:
         for axis in axes[:-1]:
             in_vectors = axis == axes[0] and self._is_vectorised(place.level)
             size = self.argument(("size", axis), f"size{axis}", in_vectors=in_vectors)
-            indices.append((axis, apply(Op.REST, rest, size)))
-            rest = apply(Op.QUOTIENT, rest, size)
+            inner, rest = self._divided(rest, size, axis, place.level)
+            indices.append((axis, inner))
         return [*indices, *((axis, rest) for axis in axes[-1:])]
+
+    def _divided(self, index: Node, size: Node, axis: int, level: Reach) -> tuple[Node, Node]:
+        """The remainder and the quotient of `index` by the `size` of an axis."""
+        width = self.tile.vector if self._is_vectorised(level) else 1
+        # Triton follows vectors through its own division, and must be told of them after ours.
+        # That is safe for rows, which `move_to` lays out. Lanes are in each kernel's own order.
+        if self.spec.wide or not self.spec.tl_reduce or (width > 1 and level is not Reach.ROW):
+            return apply(Op.REST, index, size), apply(Op.QUOTIENT, index, size)
+        reciprocal = self.argument(("reciprocal", axis), f"reciprocal{axis}", torch.int64)
+        outer, shape = division.quotient(self.writer, index, size, reciprocal), shape_of(index)
+        text = self.writer.text(outer)
+        if width > 1:
+            text = f"tl.max_constancy({text}, {[1, width] if self.spread(True) else [width]})"
+        outer = self.writer.once("outer", text, torch.int32, shape)
+        return self.writer.keep("index", index - outer * size), outer
 
     def _address(
         self, access: int, place: Place, plus: Node | None, mask: Node

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import torch
 
+from truefold.kernelgen.emit import packing
 from truefold.kernelgen.emit.addressing import ALWAYS, Addresser, Place, Reach
 from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.triton_writer import Shape, shape_of
@@ -123,8 +124,14 @@ class Evaluator:
     def _hoist(self, values: Sequence[Node], place: Place, changing: Reach) -> None:
         for each in walk(values, lambda each: bool(self.reach[each] & changing)):
             if not self.reach[each] & changing and not is_serial(each):
-                bound = self._writer.keep("fixed", self.value(each, place))
-                self._home(each, place).values[each] = bound
+                self._home(each, place).values[each] = self._kept(self.value(each, place))
+
+    def _kept(self, value: Node) -> Node:
+        """`value` in a variable, but for a last rounding, which a store may do for it."""
+        if value.op is not Op.NARROW:
+            return self._writer.keep("fixed", value)
+        kept = self._writer.keep("fixed", value.args[0])
+        return rebuild(Op.NARROW, [kept], value.dtype, value.detail)
 
     def _home(self, value: Node, place: Place) -> Place:
         """The outermost place at which `value` is the same as at `place`."""
@@ -145,6 +152,8 @@ class Evaluator:
             return cast(self._at.offset(value.detail, place.outward()), value.dtype)
         if value.op is Op.LOAD:
             return self._load(value, place, args)
+        if "tl_inline_asm" in self._at.spec.flags and (packed := packing.packed(value, known)):
+            return packed
         return rebuild(value.op, args, value.dtype, value.detail)
 
     def _pad(self, value: Node, block: Place, identity: Node) -> bool:

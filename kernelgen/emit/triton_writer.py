@@ -43,7 +43,7 @@ _HINTS = {
     Op.ADD: "sum",
     Op.WHERE: "choice",
     Op.FAST_EXP: "exp",
-    Op.FLUSHED_EXP: "exp",
+    Op.FLUSHED_EXP2: "exp",
 }
 _LONGEST_INLINE = 60
 _SMALLEST_NORMAL_FP32 = 2.0**-126

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from truefold.compat.kernel import Grid, KernelSource
+from truefold.kernelgen.emit import division
 from truefold.kernelgen.emit.addressing import Argument
 from truefold.kernelgen.emit.generated import Generated
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
@@ -91,6 +92,8 @@ def launch_of(
                 return layout.length
             case ("size", int(axis)):
                 return layout.axes[axis].size
+            case ("reciprocal", int(axis)):
+                return division.reciprocal(layout.axes[axis].size)
             case ("stride", int(access), int(axis)):
                 return layout.axes[axis].strides[access]
             case ("offset", int(access)):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from truefold.kernelgen.ir.expression import (
     Node,
     apply,
+    bitcast,
     cast,
     const,
     convert,
@@ -25,6 +27,17 @@ PLAIN_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3)
 
 _GELU_CUBIC = 0.044715
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+# Minimax fits, lowest power first.
+# log2 of the normal distribution's mass above x >= 0. The mass is right to 1e-8. The polynomial
+# falls all the way to -inf, so x needs no clamp.
+_LOG2_NORMAL_TAIL = (
+    *(-1.0, -1.1511052, -0.4592082, -0.05249618, 0.007063422),
+    *(-0.00013693771, -0.00018617968, 3.937757e-05, -2.8349025e-06),
+)
+# (tanh(x) - x) / x**3 in powers of x**2, up to `_TANH_NEAR_ZERO`. tanh is right to 4e-8 of itself.
+_TANH_SERIES = (-0.33332947, 0.13320725, -0.052671757, 0.016437467)
+_TANH_NEAR_ZERO = 0.55
 
 
 def sign(x: Node) -> Node:
@@ -41,6 +54,10 @@ def power(x: Node, exponent: float) -> Node:
         return apply(Op.SQRT if exponent > 0 else Op.RSQRT, x)
     whole: Node = functools.reduce(operator.mul, [x] * int(abs(exponent)))
     return whole if exponent > 0 else 1 / whole
+
+
+def narrow_fma(a: Node, b: Node, c: Node, dtype: torch.dtype) -> Node:
+    return convert(convert(a, dtype) * convert(b, dtype) + convert(c, dtype), dtype)
 
 
 def remainder(a: Node, b: Node) -> Node:
@@ -119,12 +136,29 @@ def softplus(x: Node, beta: Node, threshold: Node) -> Node:
     return where(x * beta > threshold, x, apply(Op.LOG1P, apply(Op.EXP, x * beta)) / beta)
 
 
+def exp_by_exp2(x: Node) -> Node:
+    """A constant factor of `x` joins that of the change of base, where that rounds no more."""
+    scale = math.log2(math.e)
+    if x.op is Op.MUL and x.args[1].op is Op.CONST and x.args[1].value in (-1, 2):
+        x, scale = x.args[0], scale * x.args[1].value
+    return apply(Op.FLUSHED_EXP2, x * scale)
+
+
 def sigmoid(x: Node) -> Node:
     return 1 / (apply(Op.EXP, -x) + 1)
 
 
 def fast_sigmoid(x: Node) -> Node:
-    return apply(Op.FAST_DIV, 1, apply(Op.FAST_EXP, -x) + 1)
+    # By quarters, so that a subnormal result is not flushed.
+    return apply(Op.FLUSHED_RECIPROCAL, apply(Op.FLUSHED_EXP, -x) * 0.25 + 0.25) * 0.25
+
+
+def branchless_tanh(x: Node) -> Node:
+    """For fp32. libdevice's branches for each element, and a warp then takes both sides."""
+    size, square = apply(Op.ABS, x), x * x
+    near = size + size * (square * _polynomial(square, _TANH_SERIES))
+    far = 1 - apply(Op.FLUSHED_RECIPROCAL, apply(Op.FLUSHED_EXP, size * 2) + 1) * 2
+    return _with_sign_of(x, where(size < _TANH_NEAR_ZERO, near, far))
 
 
 def log_sigmoid(x: Node) -> Node:
@@ -135,14 +169,34 @@ def normal_cdf(x: Node) -> Node:
     return (apply(Op.ERF, x * math.sqrt(0.5)) + 1) * 0.5
 
 
-def gelu_slope(x: Node) -> Node:
-    return normal_cdf(x) + x * apply(Op.EXP, x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+def fast_normal_cdf(x: Node) -> Node:
+    """For fp32. Like `normal_cdf`, it is right to an ulp of 1, and is 0 below about -5.5."""
+    tail = apply(Op.FLUSHED_EXP2, _polynomial(apply(Op.ABS, x), _LOG2_NORMAL_TAIL))
+    return _with_sign_of(x, 0.5 - tail) + 0.5
+
+
+def normal_density(x: Node, how: Hashable) -> Node:
+    """`how` is the detail of its exponential."""
+    return apply(Op.EXP, x * x * -0.5, detail=how) * (1 / math.sqrt(2 * math.pi))
 
 
 def gelu_logit(x: Node) -> Node:
     """The tanh approximation's (1 + tanh(u)) / 2 is the sigmoid of this, which is 2u."""
-    return (x + x * x * x * _GELU_CUBIC) * _GELU_SCALE
+    return x * (x * x * (_GELU_CUBIC * _GELU_SCALE) + _GELU_SCALE)
 
 
 def gelu_tanh_slope(x: Node, gate: Node) -> Node:
     return gate + x * gate * (1 - gate) * ((x * x * (3 * _GELU_CUBIC) + 1) * _GELU_SCALE)
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x * total + coefficient
+    return total
+
+
+def _with_sign_of(x: Node, size: Node) -> Node:
+    """In one instruction, for fp32 and a `size` that is not negative."""
+    sign_bit = bitcast(x, torch.int32) & torch.iinfo(torch.int32).min
+    return bitcast(bitcast(size, torch.int32) | sign_bit, torch.float32)

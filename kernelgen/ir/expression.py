@@ -190,15 +190,15 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
 def convert(x: Node, dtype: torch.dtype) -> Node:
     """`x.to(dtype)` as torch computes it: rounded, or wrapped, to what `dtype` can hold."""
     x = cast(x, dtype)
-    return x if x.dtype is dtype or _fits(x, dtype) else rebuild(Op.NARROW, (x,), x.dtype, dtype)
+    return x if x.dtype is dtype or fits(x, dtype) else rebuild(Op.NARROW, (x,), x.dtype, dtype)
 
 
-def _fits(x: Node, dtype: torch.dtype) -> bool:
+def fits(x: Node, dtype: torch.dtype) -> bool:
     """Whether `x` plainly holds nothing but values of `dtype`."""
     pending, seen = [x], set[Node]()
     while pending:
         each = pending.pop()
-        if each.op in _CHOOSING:
+        if each.op in _CHOOSING or (each.is_float and each.op in (Op.NEG, Op.ABS)):
             fresh = set(each.args[each.op is Op.WHERE :]) - seen
             seen |= fresh
             pending += fresh

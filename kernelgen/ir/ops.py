@@ -50,10 +50,6 @@ _NARROW_TO_BF16 = (
     'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], '
     "tl.float32, True, 1)"
 )
-_FLUSHED_EXP = (
-    'tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", '
-    f"[({{0}}) * {math.log2(math.e)}], tl.float32, True, 1)"
-)
 _NARROW = "{0}.to({detail}).to({type})"
 
 
@@ -94,6 +90,34 @@ def _like_torch(name: str, triton: Form, derivative: Derivative, typing: Typing)
 def _libdevice(name: str, gradient: Callable[[Node, Node, Node], Node]) -> OpInfo:
     """A function of one float that has this name in libdevice too."""
     return _like_torch(name, f"libdevice.{name}({{0}})", lambda *a: (gradient(*a),), FLOAT)
+
+
+def _in_ptx(form: Form, otherwise: Form) -> Form:
+    """`form` for fp32, on a Triton that takes inline assembly."""
+    return Either("fp32", Either("tl_inline_asm", form, otherwise), otherwise)
+
+
+def _flushed(instruction: str, otherwise: Form) -> Form:
+    """One instruction of the special function unit, which takes subnormal numbers for zero."""
+    asm = f'"{instruction}.approx.ftz.f32 $0, $1;", "=f,f", [{{0}}], tl.float32, True, 1'
+    return _in_ptx(f"tl.inline_asm_elementwise({asm})", otherwise)
+
+
+def _packed_fma() -> Form:
+    operands = "[{0}.to({detail}), {1}.to({detail}), {2}.to({detail})], {detail}"
+    bf16, fp16 = (
+        f'tl.inline_asm_elementwise("fma.rn.{kind}x2 $0, $1, $2, $3;", "=r,r,r,r", {operands}, '
+        "True, 2).to({type})"
+        for kind in ("bf16", "f16")
+    )
+    return _in_ptx(Either("bf16", bf16, fp16), ex.narrow_fma)
+
+
+def _fma_in_torch(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    exact = a.to(dtype).double() * b.to(dtype).double() + c.to(dtype).double()
+    return exact.to(dtype).to(a.dtype)
 
 
 def _to_whole(name: str, function: str) -> OpInfo:
@@ -207,6 +231,8 @@ TABLE: dict[Op, OpInfo] = {
     Op.ROUNDED_MUL: OpInfo(
         "libdevice.mul_rn({0}, {1})", torch.mul, lambda g, y, a, b: [g * b, g * a], FLOAT
     ),
+    # `a * b + c` in the 16-bit type that is its detail, for two elements in one instruction.
+    Op.PACKED_FMA: OpInfo(_packed_fma(), _fma_in_torch, left_to_torch, FLOAT),
     Op.NEG: _like_torch("neg", operator.neg, lambda g, y, x: [-g], ARITHMETIC),
     Op.ABS: _like_torch(
         "abs",
@@ -231,6 +257,13 @@ TABLE: dict[Op, OpInfo] = {
     ),
     Op.RECIPROCAL: _like_torch(
         "reciprocal", lambda x: 1 / x, lambda g, y, x: [-g * (y * y)], FLOAT
+    ),
+    # Within 2 ulps in fp32, where neither the operand nor the result is subnormal.
+    Op.FLUSHED_RECIPROCAL: OpInfo(
+        _flushed("rcp", functools.partial(apply, Op.FAST_DIV, 1)),
+        torch.reciprocal,
+        lambda g, y, x: [-g * (y * y)],
+        FLOAT,
     ),
     # Both of these round toward zero.
     Op.QUOTIENT: OpInfo(
@@ -364,12 +397,18 @@ TABLE: dict[Op, OpInfo] = {
     ),
     # A subnormal result may be zero, which saves three of its five instructions.
     Op.FLUSHED_EXP: OpInfo(
-        Either("fp32", Either("tl_inline_asm", _FLUSHED_EXP, "tl.exp({0})"), _exp),
+        Either("fp32", Either("tl_inline_asm", ex.exp_by_exp2, "tl.exp({0})"), _exp),
         torch.exp,
         lambda g, y, x: [g * y],
         FLOAT,
     ),
     Op.EXP2: _libdevice("exp2", lambda g, y, x: g * y * math.log(2)),
+    Op.FLUSHED_EXP2: OpInfo(
+        _flushed("ex2", functools.partial(apply, Op.EXP2)),
+        torch.exp2,
+        lambda g, y, x: [g * y * math.log(2)],
+        FLOAT,
+    ),
     Op.EXPM1: _libdevice("expm1", lambda g, y, x: g * (y + 1)),
     Op.LOG: _libdevice("log", lambda g, y, x: g / x),
     Op.LOG2: _libdevice("log2", lambda g, y, x: g / (x * math.log(2))),
@@ -396,6 +435,13 @@ TABLE: dict[Op, OpInfo] = {
     ),
     Op.ERF: _libdevice("erf", lambda g, y, x: _exp(-(x * x)) * _TWO_OVER_ROOT_PI * g),
     Op.ERFC: _libdevice("erfc", lambda g, y, x: _exp(-(x * x)) * -_TWO_OVER_ROOT_PI * g),
+    Op.NORMAL_CDF: OpInfo(
+        ex.normal_cdf,
+        torch.special.ndtr,
+        lambda g, y, x: [g * ex.normal_density(x, y.detail)],
+        FLOAT,
+        fast_approx=ex.fast_normal_cdf,
+    ),
     # Trigonometry.
     Op.SIN: _libdevice("sin", lambda g, y, x: g * apply(Op.COS, x)),
     Op.COS: _libdevice("cos", lambda g, y, x: -g * apply(Op.SIN, x)),
@@ -411,7 +457,12 @@ TABLE: dict[Op, OpInfo] = {
     ),
     Op.SINH: _libdevice("sinh", lambda g, y, x: g * apply(Op.COSH, x)),
     Op.COSH: _libdevice("cosh", lambda g, y, x: g * apply(Op.SINH, x)),
-    Op.TANH: _libdevice("tanh", lambda g, y, x: g * (1 - y * y)),
+    Op.TANH: _like_torch(
+        "tanh",
+        Either("fp32", ex.branchless_tanh, "libdevice.tanh({0})"),
+        lambda g, y, x: [g * (1 - y * y)],
+        FLOAT,
+    ),
     Op.ASINH: _libdevice("asinh", lambda g, y, x: g * _rsqrt(x * x + 1)),
     Op.ACOSH: _libdevice("acosh", lambda g, y, x: g * _rsqrt(x * x - 1)),
     Op.ATANH: _libdevice("atanh", lambda g, y, x: g / (1 - x * x)),
@@ -491,7 +542,11 @@ TABLE: dict[Op, OpInfo] = {
         fast_approx=lambda x: x * ex.fast_sigmoid(x),
     ),
     Op.GELU: OpInfo(
-        lambda x: x * ex.normal_cdf(x), F.gelu, lambda g, y, x: [g * ex.gelu_slope(x)], FLOAT
+        lambda x: x * ex.normal_cdf(x),
+        F.gelu,
+        lambda g, y, x: [g * (_like(y, Op.NORMAL_CDF, x) + x * ex.normal_density(x, y.detail))],
+        FLOAT,
+        fast_approx=lambda x: x * ex.fast_normal_cdf(x),
     ),
     Op.GELU_TANH: OpInfo(
         lambda x: x * ex.sigmoid(ex.gelu_logit(x)),

@@ -10,7 +10,7 @@ BINARY = """ADD SUB MUL ROUNDED_MUL DIV FAST_DIV QUOTIENT REST TRUNC_DIV FLOOR_D
     REMAINDER LT LE GT GE EQ NE AND OR XOR LOGICAL_AND LOGICAL_OR LOGICAL_XOR SHIFT_LEFT SHIFT_RIGHT
     MAXIMUM MINIMUM FMAX FMIN CLAMP_MIN CLAMP_MAX POW NORM_POW LOGADDEXP XLOGY ATAN2 ADD_SCALED
     OVERWRITE"""
-TERNARY = "ADDCMUL ADDCDIV LERP WHERE CLAMP"
+TERNARY = "ADDCMUL ADDCDIV LERP WHERE CLAMP PACKED_FMA"
 TENSORS = {Op[name]: n for n, names in ((2, BINARY), (3, TERNARY)) for name in names.split()}
 NUMBERS = {
     Op.ADD_SCALED: [3],
@@ -43,10 +43,8 @@ def expression(op, args, number, detail=None):
         bits = torch.int32 if dtype is torch.float32 else torch.int64
         other = torch.float32 if dtype is torch.float64 else torch.float64
         return node(op, args, *[bits if op is Op.BITCAST else other] * 2)
-    details = {
-        Op.NARROW: torch.bfloat16 if dtype is torch.float32 else torch.float32,
-        Op.POW_CONST: 3.0,
-    }
+    narrower = torch.bfloat16 if dtype is torch.float32 else torch.float32
+    details = {Op.NARROW: narrower, Op.PACKED_FMA: narrower, Op.POW_CONST: 3.0}
     details |= dict.fromkeys([Op.TRUNC_DIV, Op.FLOOR_DIV, Op.FLOOR_DIVIDE], dtype)
     numbers = [number(each) for each in NUMBERS.get(op, [])]
     return apply(op, *args, *numbers, detail=details.get(op, detail))

@@ -16,11 +16,11 @@ aten = torch.ops.aten
 _BY_TORCH = """
     _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _safe_softmax
-    _softmax_backward_data binary_cross_entropy_with_logits elu_backward gelu_backward
+    _softmax_backward_data binary_cross_entropy_with_logits elu_backward
     hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss huber_loss_backward
     leaky_relu_backward log_sigmoid_backward mish mish_backward mse_loss mse_loss_backward
     native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
-    sigmoid_backward silu_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward
+    sigmoid_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward
     tanh_backward threshold_backward tril triu
 """.split()  # noqa: SIM905
 

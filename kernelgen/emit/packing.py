@@ -1,0 +1,41 @@
+"""Does 16-bit arithmetic in 16 bits, two elements to an instruction, with no change of a bit.
+
+torch computes a sum or a product of 16-bit floats in fp32, and rounds it. fp32 has more than twice
+their digits, so that gives what one rounding of the exact result gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from truefold.kernelgen.ir.expression import Node, apply, fits
+from truefold.kernelgen.ir.opcodes import Op
+
+_PACKED_TYPES = (torch.float16, torch.bfloat16)
+
+
+def packed(value: Node, bound: Callable[[Node], Node]) -> Node | None:
+    """`value` as one packed operation, if it is a rounded sum or product of 16-bit floats.
+
+    Args:
+        bound: Gives an operand as an expression of the kernel's variables.
+    """
+    if value.op is not Op.NARROW or value.detail not in _PACKED_TYPES:
+        return None
+    (exact,), dtype = value.args, value.detail
+    if exact.op not in (Op.ADD, Op.SUB, Op.MUL, Op.ROUNDED_MUL):
+        return None
+    if not all(fits(arg, dtype) for arg in exact.args):
+        return None
+    a, b = (unrounded(bound(arg), dtype) for arg in exact.args)
+    # Before sm_90, bf16 has no instruction but this one. Adding -0.0 keeps the sign of a zero.
+    operands = {Op.ADD: (a, 1, b), Op.SUB: (b, -1, a)}.get(exact.op, (a, b, -0.0))
+    return apply(Op.PACKED_FMA, *operands, detail=dtype)
+
+
+def unrounded(value: Node, dtype: torch.dtype) -> Node:
+    """`value` without its rounding to `dtype`, for a reader that converts it to `dtype` anyway."""
+    is_rounded = value.op is Op.NARROW and value.detail is dtype and value.is_float
+    return value.args[0] if is_rounded else value
