@@ -253,8 +253,8 @@ def _log_sums(dtype: torch.dtype) -> Reduction:
     """
 
     def combine(a: State, b: State) -> State:
-        high, low, shrink = _by_scale(a, b)
-        return high[0], high[1] + (low[1] + 1) * shrink
+        peak, high, low, shrink = _by_scale(a, b)
+        return peak, high + (low + 1) * shrink
 
     return Reduction(
         "log_sum",
@@ -272,18 +272,18 @@ def _scaled_sums(dtype: torch.dtype) -> Reduction:
     """A sum of any sign, as `total * exp(scale)`."""
 
     def combine(a: State, b: State) -> State:
-        high, low, shrink = _by_scale(a, b)
-        return high[0], high[1] + low[1] * shrink
+        scale, high, low, shrink = _by_scale(a, b)
+        return scale, high + low * shrink
 
     identity = extreme(dtype, False), const(0, dtype)
     return Reduction("scaled_sum", ("scale", "total"), identity, combine=combine)
 
 
-def _by_scale(a: State, b: State) -> tuple[State, State, Node]:
-    """The state whose first field is higher, the other, and `exp` of the gap between them."""
-    high, low = _either(a[0] > b[0], a, b), _either(a[0] > b[0], b, a)
-    gap = where(a[0].eq(b[0]), 0, low[0] - high[0])  # inf - inf would be NaN.
-    return high, low, apply(Op.FAST_EXP, gap)
+def _by_scale(a: State, b: State) -> State:
+    """The higher scale, the sum that has it, the other sum, and `exp` of the gap between them."""
+    high, low = _either(a[0] > b[0], (a[1], b[1]), (b[1], a[1]))
+    gap = where(a[0].eq(b[0]), 0, -apply(Op.ABS, a[0] - b[0]))  # inf - inf would be NaN.
+    return apply(Op.MAXIMUM, a[0], b[0]), high, low, apply(Op.FLUSHED_EXP, gap)
 
 
 def _either(test: Node, a: State, b: State) -> State:
