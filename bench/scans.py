@@ -24,8 +24,10 @@ from bench import contest, table, timing
 from truefold import reductions
 from truefold.compat import compiler, launcher
 from truefold.compat.kernel import KernelSource
+from truefold.kernelgen.emit.scan_kernel import looks_back
 from truefold.kernelgen.tiling import scan_tiles
-from truefold.kernelgen.tiling.heuristics import Choice
+from truefold.kernelgen.tiling.heuristics import Choice, ceil_div
+from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
 from truefold.reductions.inspection import kernels_of
 
@@ -190,6 +192,9 @@ _MOVES = [
 def neighbours(choice: Choice, layout: Layout) -> list[Choice]:
     """`choice`, and the valid choices one move away, splitting or not among them."""
     (tile, splits), found = choice, [choice]
+    if looks_back(tile):
+        two_passes = dataclasses.replace(tile, lanes=2048, warps=4, looped=True)
+        return list(dict.fromkeys([choice, *_looking_back(tile, layout), (two_passes, 1024)]))
     for move in _MOVES:
         now = (tile.rows, tile.lanes, tile.unroll, tile.warps, splits if tile.split else 4)
         rows, lanes, unroll, warps, parts = (int(a * b) for a, b in zip(now, move, strict=True))
@@ -204,6 +209,15 @@ def neighbours(choice: Choice, layout: Layout) -> list[Choice]:
         (each, parts)
         for each, parts in dict.fromkeys(found)
         if not each.split or layout.length > each.lanes * each.unroll
+    ]
+
+
+def _looking_back(tile: Tile, layout: Layout) -> list[Choice]:
+    held = tile.lanes // tile.warps
+    sizes = [(warps * each, warps) for warps in (4, 8, 16) for each in (held // 2, held, 2 * held)]
+    return [
+        (dataclasses.replace(tile, lanes=lanes, warps=warps), ceil_div(layout.length, lanes))
+        for lanes, warps in sizes
     ]
 
 

@@ -24,7 +24,7 @@ from truefold.reductions.eager import dispatch
 # back: torch's sum is nearly as fast as ours, and its logsumexp is slow at any size.
 _WORTHWHILE = {"sum": 1 << 26, "mean": 1 << 26, "vector_norm": 1 << 26, "logsumexp": 0}
 _USUALLY_WORTHWHILE = 1 << 24
-# torch scans a single row with CUB, which reads it once, where we read a split row twice.
+# torch scans a single row with CUB, in one pass like ours, which leaves little to win back.
 _ONE_PASS_IN_TORCH = ("cumsum", "cumprod", "logcumsumexp")
 
 

@@ -23,9 +23,9 @@ from truefold.kernelgen.ir.monoids import Reduction, State
 class Scanner:
     """Writes scans that keep their elements in order, so a combine need not be commutative."""
 
-    def __init__(self, at: Addresser, folder: Folder) -> None:
+    def __init__(self, at: Addresser, folder: Folder, lanes: int) -> None:
         self._at, self._writer, self._folder = at, at.writer, folder
-        self._lanes, self._shape = at.tile.lanes, Shape(at.tile.rows, at.tile.lanes)
+        self._lanes, self._shape = lanes, Shape(at.tile.rows, lanes)
         self._has_scan = "tl_scan" in at.spec.flags
 
     def step(
@@ -51,7 +51,7 @@ class Scanner:
             before, total = found[:count], found[count:]
             before = keep(reduction, combine(carry, before)) if carry else before
         states = [combine(before, run) for run in runs] if before else runs
-        return states, carry and combine(carry, self._last_lane(reduction, total))
+        return states, carry and combine(carry, self.last_lane(reduction, total))
 
     def total(self, reduction: Reduction, blocks: Sequence[State]) -> State:
         """The state of all of `blocks`."""
@@ -60,7 +60,13 @@ class Scanner:
             return state
         if not self._has_scan:
             return self._lane_by_lane(reduction, None, state)[1]
-        return self._last_lane(reduction, self._tl_scan(reduction, state))
+        return self.last_lane(reduction, self._tl_scan(reduction, state))
+
+    def last_lane(self, reduction: Reduction, state: State) -> State:
+        if self._lanes == 1:
+            return state
+        last = self._folder.picked(state, self._lane.eq(self._lanes - 1), self._lanes)
+        return self._folder.keep(reduction, last)
 
     def mirrored(self, state: State, group: int) -> State:
         """`state`, with the order of each `group` of lanes reversed. A thread holds a group."""
@@ -85,12 +91,6 @@ class Scanner:
     def _blocks(self, reduction: Reduction, state: State) -> State:
         pairs = zip(reduction.fields, state, strict=True)
         return tuple(self._folder.block(identifier(field), v, self._lanes) for field, v in pairs)
-
-    def _last_lane(self, reduction: Reduction, state: State) -> State:
-        if self._lanes == 1:
-            return state
-        last = self._folder.picked(state, self._lane.eq(self._lanes - 1), self._lanes)
-        return self._folder.keep(reduction, last)
 
     def _tl_scan(self, reduction: Reduction, state: State) -> State:
         hints, dtypes = list(map(identifier, reduction.fields)), [each.dtype for each in state]

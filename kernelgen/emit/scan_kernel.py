@@ -1,8 +1,9 @@
 """The scan kernel: pointwise work, and any number of scans along the same axes, in one direction.
 
 A program walks its rows a step at a time, and carries each scan's state from step to step. Where
-rows are too few to fill the GPU, they are split, and an earlier kernel leaves the total of each
-split. No program ever waits for another, and the order of the combines is fixed.
+rows are too few to fill the GPU, they are split. A program that holds its whole split gets the
+state before it by look-back. For one that loops, an earlier kernel leaves the total of each split.
+Either way, the order of the combines is fixed.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from truefold.kernelgen.emit.addressing import ALWAYS, Addresser, Place, Reach
 from truefold.kernelgen.emit.evaluator import Evaluator
 from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.generated import Generated, finish_sweep
+from truefold.kernelgen.emit.look_back import LookBack
 from truefold.kernelgen.emit.prefixes import Scanner
 from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier
 from truefold.kernelgen.ir.computation import Store, roots_of
@@ -34,7 +36,7 @@ _ZERO = const(0, torch.int32)
 def generate(spec: KernelSpec) -> tuple[Generated, ...]:
     """The kernels, in the order in which they run."""
     kernels = []
-    for stage in _stages(spec.stores) if spec.tile.split else ():
+    for stage in _stages(spec.stores) if spec.tile.split and spec.tile.looped else ():
         kernels.append(_ScanKernel(spec, "totals"))
         kernels[-1].store_totals(stage)
     kernels.append(_ScanKernel(spec, schedule_of(spec.tile)))
@@ -42,7 +44,13 @@ def generate(spec: KernelSpec) -> tuple[Generated, ...]:
     return tuple(kernel.finish(number, len(kernels)) for number, kernel in enumerate(kernels))
 
 
+def looks_back(tile: Tile) -> bool:
+    return tile.split and not tile.looped
+
+
 def schedule_of(tile: Tile) -> str:
+    if looks_back(tile):
+        return "look_back_scan"
     if tile.split or tile.across_rows:
         return "split_scan" if tile.split else "column_scan"
     return "looped_scan" if tile.looped else "persistent_scan"
@@ -88,16 +96,20 @@ class _ScanKernel:
     def __init__(self, spec: KernelSpec, role: str) -> None:
         self._spec, self._tile, self._writer = spec, spec.tile, Writer(spec.flags)
         self._name = self._writer.fresh(f"{identifier(spec.title)}_{role}")
-        self._at = at = Addresser(spec, self._writer)
+        self._at = at = Addresser(spec, self._writer, own_rows=not looks_back(spec.tile))
         self._folder = Folder(at)
         self._values = Evaluator(at, self._folder, _no_fold)
-        self._scanner = Scanner(at, self._folder)
+        self._scanner = Scanner(at, self._folder, spec.tile.lanes)
         self._scans = scans_under(roots_of(spec.stores))
         self._reverse = self._scans[0].detail.reverse
         self._group = _group(spec) if self._reverse else 1
         self._span = spec.tile.lanes * spec.tile.unroll
         self._lane = at.arange(Shape(lanes=spec.tile.lanes))
-        self._split = at.program_id("split", 1) if spec.tile.split else const(0, at.index_dtype)
+        self._look_back = LookBack(at, self._folder) if looks_back(spec.tile) else None
+        if self._look_back:
+            self._split = self._look_back.split
+        else:
+            self._split = at.program_id("split", 1) if spec.tile.split else const(0, at.index_dtype)
 
     def store(self) -> None:
         """The sweep that writes the outputs."""
@@ -105,7 +117,7 @@ class _ScanKernel:
         at.prepare(store.access for store in stores)
         self._values.prepare(roots_of(stores))
         if not self._tile.looped:
-            blocks = self._blocks(const(0, at.index_dtype))
+            blocks = self._blocks(self._split)
             self._scan(self._scans, {}, blocks, roots_of(stores))
             self._values.store(stores, blocks)
             return
@@ -174,6 +186,10 @@ class _ScanKernel:
         for scan in scans:
             reduction, lifted = scan.detail.reduction, self._lifted(scan, blocks)
             states, following[scan] = self._scanner.step(reduction, carries.get(scan), lifted)
+            if self._look_back:
+                total = self._scanner.last_lane(reduction, states[-1])
+                carry = self._look_back.carry_in(reduction, total)
+                states = [in_order(reduction)(carry, state) for state in states]
             for block, state in zip(blocks, states, strict=True):
                 # Rounded once, so that a product has one value for all its readers.
                 state = self._scanner.mirrored(tuple(map(settled, state)), self._group)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from truefold.kernelgen.emit import scan_kernel
+from truefold.kernelgen.emit import look_back, scan_kernel
 from truefold.kernelgen.emit.expanding import flags_in_force
+from truefold.kernelgen.emit.generated import Generated
 from truefold.kernelgen.emit.scan_kernel import scans_under
 from truefold.kernelgen.families import scan_passes
 from truefold.kernelgen.families.chaining import chained
-from truefold.kernelgen.families.launches import Plan, launch_of, plan_splits
+from truefold.kernelgen.families.launches import Launch, Plan, launch_of, plan_splits
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
 from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.tiling import scan_tiles
 from truefold.kernelgen.tiling.heuristics import ceil_div
-from truefold.kernelgen.tiling.layout import lay_out
+from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
 from truefold.kernelgen.tiling.scan_tiles import ScanWork
 
@@ -54,11 +55,30 @@ def _one_pass(computation: Computation, processors: int) -> Plan:
         ),
     )
     tile, splits = scan_tiles.choose(layout, work, processors)
-    named, offsets = plan_splits(layout, tile, splits, fields)
     kernels, launches = scan_kernel.generate(spec_of(computation, layout, tile, flags)), []
+    schedule, outputs = scan_kernel.schedule_of(tile), tuple(computation.outputs)
+    if scan_kernel.looks_back(tile):
+        return Plan(
+            schedule, outputs, *_looking_back(kernels[0], computation, layout, splits, fields)
+        )
+    named, offsets = plan_splits(layout, tile, splits, fields)
     for kernel in kernels:
         # No split follows the last, so its total is not needed.
         grid = (ceil_div(layout.rows, tile.rows), named["splits"] - (kernel is not kernels[-1]), 1)
         launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
-    schedule = scan_kernel.schedule_of(tile)
-    return Plan(schedule, tuple(computation.outputs), offsets[-1], tuple(launches))
+    return Plan(schedule, outputs, offsets[-1], tuple(launches))
+
+
+def _looking_back(
+    kernel: Generated, computation: Computation, layout: Layout, splits: int, fields: Sequence[Node]
+) -> tuple[int, tuple[Launch, ...]]:
+    """The size of the scratch, and the launches: one that clears it, and the scan."""
+    slots = layout.rows * splits
+    words = look_back.HEADER_WORDS + slots * look_back.words_of(fields)
+    scratch = len(computation.inputs) + len(computation.outputs)
+    grid = (ceil_div(words, look_back.CLEARED_AT_ONCE), 1, 1)
+    clear = Launch(look_back.CLEAR, grid, ((scratch, 0),), (words,))
+    named = {"splits": splits, "slots": slots}
+    scan = launch_of(kernel, (slots, 1, 1), computation, layout, named, [0])
+    scan = dataclasses.replace(scan, source=dataclasses.replace(scan.source, follows=True))
+    return words * look_back.WORD_BYTES, (clear, scan)

@@ -25,7 +25,8 @@ class Tile:
         vector: Neighbouring elements that one instruction moves.
         across_rows: Those neighbours belong to different rows.
         looped: A row is walked `unroll` blocks at a time. If not, they hold all of it.
-        split: Several programs share a row, and leave partial states for the next kernel.
+        split: Several programs share a row, and leave partial states for the next kernel. In a
+            scan that is not `looped`, they leave them for each other.
         peel: If not 0, rows start unaligned. Their ragged ends are taken apart from a middle
             that starts at a multiple of this many elements.
     """

@@ -1,7 +1,8 @@
 """The rule that picks a scan's tile from the sizes. `bench/scans.py --tune` times its neighbours.
 
-A row that one program walks alone is read once, as a copy would read it. A split row is read
-twice. So where rows are few, a program first gets more warps, and only then are rows split.
+A row that one program walks alone is read once, and waits for nothing. A split row either waits
+in a look-back or is read twice. So where rows are few, a program first gets more warps, and only
+then are rows split.
 
 In a scan's tile, a lane holds `unroll` consecutive elements of its row.
 """
@@ -88,7 +89,9 @@ def _rows(layout: Layout, work: ScanWork, processors: int) -> Choice:
     tile = Tile(1, warps * in_a_warp, 1, warps, vector, looped=True)
     if warps < 16 or _is_enough(tile, layout, processors):
         return tile, 1
-    return _split(dataclasses.replace(tile, lanes=4 * in_a_warp, warps=4), layout, processors)
+    # While a program waits its loads are idle, so it holds all that it has registers for.
+    lanes = 8 * in_a_warp * (2 if work.is_light and vector >= 4 else 1)
+    return Tile(1, lanes, 1, 8, vector, split=True), ceil_div(layout.length, lanes)
 
 
 def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:

@@ -10,7 +10,7 @@ from truefold import reductions
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.plan import make_plan
 from truefold.kernelgen.tiling import scan_tiles
-from truefold.kernelgen.tiling.heuristics import power_of_two, row_block, vector_width
+from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two, row_block, vector_width
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.reductions.inspection import kernels_of
 from truefold.reductions.scans import gradients
@@ -59,6 +59,16 @@ def tiled(name):
     return scan_tiles.using(heuristic)
 
 
+def looking_back(lanes):
+    """Forces splits of `lanes` elements, in windows of 32."""
+
+    def heuristic(layout, work, processors):
+        tile = Tile(1, lanes, 1, 1, vector_width(layout, False, (2,)), split=True)
+        return tile, ceil_div(layout.length, lanes)
+
+    return scan_tiles.using(heuristic)
+
+
 def data(name, shape, dtype, device, seed=0):
     """Values that tie for the extrema, and that keep a long product in range."""
     x = torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
@@ -99,7 +109,8 @@ REGIMES = {
     "many rows": ("looped_scan", (2200, 1200), 1),
     "some odd rows": ("looped_scan", (600, 5001), 1),
     "few rows": ("looped_scan", (120, 20000), 1),
-    "one row": ("split_scan", (1_000_000,), 0),
+    "one row": ("look_back_scan", (3_000_000,), 0),
+    "three odd rows": ("look_back_scan", (3, 100_001), 1),
     "short columns": ("column_scan", (9, 21, 1024), 1),
     "columns": ("column_scan", (1000, 4096), 0),
     "long columns": ("split_scan", (50000, 48), 0),
@@ -180,5 +191,6 @@ def every_specimen():
 
 
 def a_few_specimens():
-    """One for each tile, in operations that take turns."""
-    return every_specimen()[::11]
+    """One for each tile, in operations and types that take turns."""
+    on_tiles = [[each for each in every_specimen() if each.regime == name] for name in REGIMES]
+    return [some[3 * number % len(some)] for number, some in enumerate(on_tiles)]

@@ -34,9 +34,8 @@ def test_a_transposed_and_unaligned_input_is_not_copied(dim):
     assert_equal(found, x.cumsum(dim))
 
 
-@pytest.mark.parametrize("shape", [(1 << 24,), (1 << 18, 48)])
-def test_split_rows_give_the_same_bits_in_a_cuda_graph_too(shape):
-    x = torch.randn(shape, device="cuda")
+def test_split_columns_give_the_same_bits_in_a_cuda_graph_too():
+    x = torch.randn(1 << 18, 48, device="cuda")
     first = on_kernel(reductions.cumsum, x, 0, schedule="split_scan")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = reductions.cumsum(x, 0)
