@@ -41,15 +41,19 @@ _SINGLE_STEPS = 2
 
 
 @functools.lru_cache(maxsize=256)
-def generate(spec: KernelSpec, draw: Node) -> Generated:
-    """The kernel for stores of `draw`, and of any folds that it needs."""
-    return _Sample(spec, draw).written()
+def generate(spec: KernelSpec, draw: Node, depth: int) -> Generated:
+    """The kernel for stores of `draw`, and of any folds that it needs.
+
+    No lane meets more than `depth` elements.
+    """
+    return _Sample(spec, draw, depth).written()
 
 
 class _Sample(BlockKernel):
-    def __init__(self, spec: KernelSpec, draw: Node) -> None:
+    def __init__(self, spec: KernelSpec, draw: Node, depth: int) -> None:
         super().__init__(spec)
         self._draw = draw
+        self._steps = cast(self._at.arange(Shape(lanes=depth)), torch.int32)
 
     def written(self) -> Generated:
         for stage in self.stages[:-1]:
@@ -144,18 +148,22 @@ class _Sample(BlockKernel):
         """A draw among the logits that pass `test`, whose weights the lanes have summed."""
         at, keep, lanes = self._at, self._writer.keep, self._tile.lanes
         seed = keep("draw_seed", self._seed + cast(turn, torch.int64) * _DRAW_STEP)
-        lane = self._race(masses, seed, self._lane)
-        index = keep("column", cast(self._lane * lanes + lane, at.index_dtype))
+        lane = self._race(masses, self._lane, seed, 0)
+        index = keep("column", cast(self._steps * lanes + lane, at.index_dtype))
         logits = self._logits(Place(Reach.LANE, index, keep("inside", index < at.length), at.rows))
-        step = self._race(self._weights(logits, test), seed, self._lane + lanes)
-        logit = self._bound(where(self._lane.eq(step), logits, -torch.inf), largest=True)
+        step = self._race(self._weights(logits, test), self._steps, seed, lanes)
+        logit = self._bound(where(self._steps.eq(step), logits, -torch.inf), largest=True)
         return logit, step * lanes + lane
 
-    def _race(self, weights: Node, seed: Node, counters: Node) -> Node:
-        """A lane, drawn by its weight: the first to arrive, where the weights are their rates."""
+    def _race(self, weights: Node, runners: Node, seed: Node, skipped: int) -> Node:
+        """One of `runners`: the first to arrive, where the weights are their rates.
+
+        An earlier race has used `skipped` of the seed's numbers.
+        """
+        counters = runners + skipped
         waits = -apply(Op.LOG1P, -(random.uniform_at(seed, counters) + _HALF_STEP))
         speeds = where(weights > 0, apply(Op.FAST_DIV, weights, waits), -1)
-        return self._across(_ARGMAX, speeds, self._lane)[1]
+        return self._across(_ARGMAX, speeds, runners)[1]
 
     def _masses(self, tests: Sequence[Test]) -> list[Node]:
         """For each test, each lane's sum of the weights of the logits that pass it."""
@@ -165,7 +173,7 @@ class _Sample(BlockKernel):
         return [each for (each,) in sums]
 
     def _weights(self, logits: Node, test: Test) -> Node:
-        return where(test(logits), apply(Op.FAST_EXP, (logits - self._peak) * self._rate), 0)
+        return where(test(logits), apply(Op.FLUSHED_EXP, (logits - self._peak) * self._rate), 0)
 
     def _sweep(
         self, reductions: Sequence[Reduction], lift: Callable[[Node, Place], Sequence[State]]

@@ -6,15 +6,16 @@ itself, and leaves the loads, the prologue and the stores to the evaluator.
 
 from __future__ import annotations
 
+import enum
 import functools
 from typing import NamedTuple
 
 import torch
 
-from truefold.kernelgen.emit.addressing import Place, Reach
+from truefold.kernelgen.emit.addressing import ALWAYS, Place, Reach
 from truefold.kernelgen.emit.generated import Generated, finish
 from truefold.kernelgen.emit.row_kernel import RowKernel
-from truefold.kernelgen.emit.triton_writer import Shape
+from truefold.kernelgen.emit.triton_writer import Shape, shape_of
 from truefold.kernelgen.ir import monoids
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, node, placeholder, where
 from truefold.kernelgen.ir.monoids import Reduction, State
@@ -29,20 +30,34 @@ _ZERO = const(0, torch.int32)
 _HALF = 16
 
 
-class Order(NamedTuple):
-    """How the winners are numbered: by rank, or else in the order of their positions."""
+class Method(enum.Enum):
+    """How the winners are found, and so how they are numbered."""
 
-    by_rank: bool
+    ONE_BY_ONE = enum.auto()  # By rank.
+    BY_THRESHOLD = enum.auto()  # In the order of their positions.
+    BY_PAIRS = enum.auto()  # By rank, where every element is a winner.
+
+
+class Search(NamedTuple):
+    """What a kernel must know to choose.
+
+    Attributes:
+        key_bits: How many of a key's upper bits can be other than zero.
+        most: A power of two that the number of winners does not exceed.
+    """
+
+    method: Method
     key_bits: int
+    most: int
 
 
-def slot(key: Node, count: Node, position: Node, order: Order) -> Node:
+def slot(key: Node, count: Node, position: Node, search: Search) -> Node:
     """For each of the `count` largest keys, its number from 0. For any other, `count`.
 
     Among equal keys the earlier wins. `position` says which element each lane takes: the lane's
     own, or some others in rising order.
     """
-    return node(Op.PLACEHOLDER, (key, count, position), torch.int32, order)
+    return node(Op.PLACEHOLDER, (key, count, position), torch.int32, search)
 
 
 @functools.lru_cache(maxsize=256)
@@ -65,7 +80,8 @@ class BlockKernel(RowKernel):
         return cast(self._at.arange(Shape(lanes=self._tile.lanes)), torch.int32)
 
     def _across(self, reduction: Reduction, *state: Node) -> State:
-        return self._folder.across_lanes(reduction, [(self._tile.lanes, [state])], True, None)
+        lanes = max(shape_of(each).lanes for each in state)
+        return self._folder.across_lanes(reduction, [(lanes, [state])], True, None)
 
     def _total(self, value: Node) -> Node:
         value = value if value.dtype is not torch.bool else cast(value, torch.int32)
@@ -94,52 +110,107 @@ class _Select(BlockKernel):
     def __init__(self, spec: KernelSpec, marked: Node) -> None:
         super().__init__(spec)
         self._marked, self._shape = marked, Shape(spec.tile.rows, spec.tile.lanes)
+        self._search: Search = marked.detail
+        # Less its lane, such a key still has its order, and no two are equal.
+        self._has_room = spec.tile.lanes << self._search.key_bits <= 1 << 32
 
     def written(self) -> Generated:
         for stage in self.stages:
             self.fold(stage)
         self._prepare([], self._spec.stores, "")
-        (block,), order = self._whole_row, self._marked.detail
+        (block,), method, tile = self._whole_row, self._search.method, self._tile
         key, count = (self._values.value(each, block) for each in self._marked.args[:2])
-        # The padding has the lowest key and the last lanes, so it loses every tie too.
-        lowest = monoids.extreme(key.dtype, largest=False)
-        key = self._at.broadcast("key", where(block.valid, key, lowest), self._shape)
-        if order.by_rank:
-            found = self._one_by_one(key, count)
-        elif "tl_scan" in self._spec.flags:
-            found = self._by_threshold(key, count, order.key_bits)
+        if method is Method.BY_PAIRS:
+            found = where(block.valid, self._by_pairs(key, count), count)
+        elif method is Method.BY_THRESHOLD and "tl_scan" in self._spec.flags:
+            found = self._by_threshold(self._padded(key), count, self._search.key_bits)
         else:
-            found = self._one_by_one(cast(self._one_by_one(key, count) < count, torch.int32), count)
+            if method is Method.BY_THRESHOLD:
+                # With no scan to number them, the winners are taken out again, now as equals.
+                key = where(self._take_first(key, count)[1], const(tile.lanes, torch.int32), 0)
+            winners = self._take(key, count) if self._has_room else self._take_first(key, count)[0]
+            # Computing the few winners again costs less than a masked store of every lane.
+            found = self._turns
+            block = self._elements(cast(winners, self._at.index_dtype), found < count)
+            self._whole_row = [block]
         block.values[self._marked] = self._writer.keep("slot", found)
         self.store()
-        tile = self._tile
         return self._finished(
             f"the top of up to {tile.lanes} elements; {tile.rows} rows to a program."
         )
 
     @functools.cached_property
     def _whole_row(self) -> list[Place]:
-        at, keep, position = self._at, self._writer.keep, self._marked.args[2]
-        if position.op is Op.IOTA:
-            return [self._block(const(0, at.index_dtype), at.length)]
-        lanes = Place(Reach.LANE, at.arange(Shape(lanes=self._tile.lanes)), outer=at.rows)
-        index = keep("column", cast(self._values.value(position, lanes), at.index_dtype))
-        return [
-            Place(Reach.LANE, index, keep("inside", (index < at.length) & at.rows.valid), at.rows)
-        ]
+        if self._marked.args[2].op is Op.IOTA:
+            return [self._block(const(0, self._at.index_dtype), self._at.length)]
+        return [self._elements(self._at.arange(Shape(lanes=self._tile.lanes)), ALWAYS)]
 
-    def _one_by_one(self, key: Node, count: Node) -> Node:
-        """Ranks, by taking out the largest key `count` times."""
-        lane, lowest = self._lane, monoids.extreme(key.dtype, largest=False)
-        left = self._at.broadcast("left", key, self._shape)
-        rank = self._at.broadcast("rank", count, self._shape)
+    def _elements(self, lanes: Node, valid: Node) -> Place:
+        """The elements that these lanes take."""
+        at, keep, position = self._at, self._writer.keep, self._marked.args[2]
+        if position.op is not Op.IOTA:
+            found = self._values.value(position, Place(Reach.LANE, lanes, outer=at.rows))
+            lanes = keep("column", cast(found, at.index_dtype))
+            valid &= (lanes < at.length) & at.rows.valid
+        return Place(Reach.LANE, lanes, keep("inside", valid), at.rows)
+
+    def _padded(self, key: Node) -> Node:
+        """The padding has the lowest key and the last lanes, so it loses every tie too."""
+        lowest = monoids.extreme(key.dtype, largest=False)
+        return self._at.broadcast("key", where(self._whole_row[0].valid, key, lowest), self._shape)
+
+    @property
+    def _turns(self) -> Node:
+        return cast(self._at.arange(Shape(lanes=self._search.most)), torch.int32)
+
+    def _no_winners(self) -> Node:
+        return self._at.broadcast(
+            "winners", self._turns * 0, Shape(self._tile.rows, self._search.most)
+        )
+
+    def _take(self, key: Node, count: Node) -> Node:
+        """The winners' lanes, by rank, where a key has room to carry its lane."""
+        left, winners = self._padded(key - self._lane), self._no_winners()
         with self._writer.loop("turn", _ZERO, count) as turn:
-            tied = left.eq(self._bound(left, largest=True)) & rank.eq(count)
-            first = self._bound(where(tied, lane, self._tile.lanes), largest=False)
-            taken = self._writer.keep("taken", lane.eq(first))
+            best = self._bound(left, largest=True)
+            others = where(left.eq(best), monoids.extreme(key.dtype, largest=False), left)
+            first = (0 - best) & (self._tile.lanes - 1)
             self._folder.update(
-                [left, rank], [where(taken, lowest, left), where(taken, turn, rank)]
+                [left, winners], [others, where(self._turns.eq(turn), first, winners)]
             )
+        return winners
+
+    def _take_first(self, key: Node, count: Node) -> tuple[Node, Node]:
+        """The winners' lanes, by rank, for any keys. Also, which lanes have won."""
+        left, winners, gone = self._padded(key), self._no_winners(), self._tile.lanes
+        lanes = self._at.broadcast("unchosen", self._lane, self._shape)
+        with self._writer.loop("turn", _ZERO, count) as turn:
+            tied = left.eq(self._bound(left, largest=True))
+            first = self._bound(where(tied, lanes, gone), largest=False)
+            taken = self._writer.keep("taken", lanes.eq(first))
+            self._folder.update(
+                [left, lanes, winners],
+                [
+                    where(taken, monoids.extreme(key.dtype, largest=False), left),
+                    where(taken, gone, lanes),
+                    where(self._turns.eq(turn), first, winners),
+                ],
+            )
+        return winners, lanes.eq(gone)
+
+    def _by_pairs(self, key: Node, count: Node) -> Node:
+        """Ranks, for a row of `count` elements: how many others come before each."""
+        at, lane = self._at, self._lane
+        mine = self._writer.keep("mine", key - lane if self._has_room else key)
+        rank = at.broadcast("rank", _ZERO, self._shape)
+        with self._writer.loop("other", _ZERO, count) as other:
+            place = self._elements(cast(other, at.index_dtype), ALWAYS)
+            theirs = self._values.value(self._marked.args[0], place)
+            if self._has_room:
+                ahead = theirs - other > mine
+            else:
+                ahead = (theirs > mine) | (theirs.eq(mine) & (other < lane))
+            self._folder.update([rank], [rank + cast(ahead, torch.int32)])
         return rank
 
     def _by_threshold(self, key: Node, count: Node, bits: int) -> Node:

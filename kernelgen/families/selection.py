@@ -7,14 +7,14 @@ outputs that are nothing else, and by way of a temporary to whatever remains, wh
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from truefold.kernelgen.emit import sample_kernel
 from truefold.kernelgen.emit.expanding import flags_in_force
 from truefold.kernelgen.families import top_k
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Plan, launch_of
-from truefold.kernelgen.families.top_k import Planner, Slots, Writes
+from truefold.kernelgen.families.top_k import Slots, Writes
 from truefold.kernelgen.ir.computation import Axes, Computation, Store, roots_of
 from truefold.kernelgen.ir.expression import Node, substitute, walk
 from truefold.kernelgen.ir.formulas import Row
@@ -25,6 +25,8 @@ from truefold.kernelgen.ir.stages import is_parallel
 from truefold.kernelgen.tiling import selection as tiles
 from truefold.kernelgen.tiling.layout import lay_out
 from truefold.kernelgen.tiling.operands import spec_of
+
+Planner = Callable[[Computation], Plan]
 
 
 def plan(computation: Computation, planner: Planner) -> Plan | None:
@@ -67,7 +69,7 @@ class _Cutter:
             self._hoist(fields)
         elif isinstance(reduction, TopK):
             writes = self._results(space, alike, k, operands)
-            self._plans += top_k.plans(space, reduction, operands[0], writes, self._planner)
+            self._plans += top_k.plans(space, reduction, operands[0], writes)
         else:
             self._plans.append(
                 _sampling(space, fold, self._results(space, alike, k, fields_of(fold)))
@@ -202,7 +204,7 @@ def _sampling(space: Computation, draw: Node, writes: Writes) -> Plan:
     for value, slots in writes:
         space.write(slots.buffer, value, slots.strides, slots.offset)
     layout = lay_out(space)
-    kernel = sample_kernel.generate(
-        spec_of(space, layout, tiles.drawing(layout), flags_in_force()), draw
-    )
+    tile = tiles.drawing(layout)
+    spec = spec_of(space, layout, tile, flags_in_force())
+    kernel = sample_kernel.generate(spec, draw, tiles.depth(layout, tile))
     return top_k.single(space, launch_of(kernel, (layout.rows, 1, 1), space, layout, {}))

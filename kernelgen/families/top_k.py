@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from truefold.kernelgen.emit import top_k_kernel
 from truefold.kernelgen.emit.expanding import flags_in_force
-from truefold.kernelgen.emit.top_k_kernel import Order
+from truefold.kernelgen.emit.top_k_kernel import Method, Search
 from truefold.kernelgen.families.launches import Launch, Plan, launch_of
 from truefold.kernelgen.ir import formulas
 from truefold.kernelgen.ir.computation import Computation, TensorSpec
@@ -25,11 +25,10 @@ from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.selection import TopK
 from truefold.kernelgen.tiling import selection as tiles
-from truefold.kernelgen.tiling.heuristics import ceil_div
-from truefold.kernelgen.tiling.layout import lay_out
+from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
+from truefold.kernelgen.tiling.kernel_spec import Tile
+from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
-
-Planner = Callable[[Computation], Plan]
 
 
 class Slots(NamedTuple):
@@ -68,20 +67,26 @@ def group_size(space: Computation, k: int) -> int | None:
     return tiles.group_size(math.prod(space.sizes[axis] for axis in space.kept), space.length, k)
 
 
-def plans(space: Computation, top: TopK, value: Node, writes: Writes, plan: Planner) -> list[Plan]:
+def plans(space: Computation, top: TopK, value: Node, writes: Writes) -> list[Plan]:
     """Stores `writes` by rank. `space` has just the rows, one reduced axis, and no stores."""
     key, row = top.key(value), Row(space, space.reduced)
     # A float's own maximum keeps a NaN too, and takes a third of the instructions of its key.
     best = (
         top.key(formulas.bound(row, value, True)) if top.largest else formulas.bound(row, key, True)
     )
+    search = Search(Method.ONE_BY_ONE, top.key_bits, power_of_two(top.k, 2))
     if top.k <= tiles.ONE_BY_ONE or "tl_scan" not in flags_in_force():
-        return _choose(space, key, best, top.k, Order(True, top.key_bits), writes)
+        return _choose(space, key, best, top.k, search, writes)
     carried = dict.fromkeys([key, *(each for each, _ in writes)])
     found = {each: Slots.temporary(space, top.k, each.dtype) for each in carried}
-    chosen = _choose(space, key, best, top.k, Order(False, top.key_bits), list(found.items()))
+    chosen = _choose(
+        space, key, best, top.k, search._replace(method=Method.BY_THRESHOLD), list(found.items())
+    )
     moves = [(found[each], target) for each, target in writes]
-    return [*chosen, plan(_ranking(space, top.k, found[key], moves))]
+    return [
+        *chosen,
+        _ranking(space, top.k, search._replace(method=Method.BY_PAIRS), found[key], moves),
+    ]
 
 
 def single(space: Computation, launch: Launch) -> Plan:
@@ -89,7 +94,7 @@ def single(space: Computation, launch: Launch) -> Plan:
 
 
 def _choose(
-    space: Computation, key: Node, best: Node, k: int, order: Order, writes: Writes
+    space: Computation, key: Node, best: Node, k: int, search: Search, writes: Writes
 ) -> list[Plan]:
     """`best` is the largest `key` of a row, or of a group."""
     space = dataclasses.replace(space, stores=[])
@@ -97,25 +102,22 @@ def _choose(
     before: list[Plan] = []
     candidates = space.length
     if size := group_size(space, k):
-        before, groups = _best_groups(space, best, size, k, order.key_bits)
+        before, groups = _best_groups(space, best, size, k, search)
         group, within = (apply(op, position, size) for op in (Op.QUOTIENT, Op.REST))
         chosen = cast(group, torch.int32) < count
         number = space.load(groups.buffer, groups.strides, only_if=chosen, plus=group)
         past_the_end = space.number(ceil_div(space.length, size), torch.int32)
         position = cast(where(chosen, number, past_the_end), position.dtype) * size + within
         candidates = k * size
-    slot = top_k_kernel.slot(key, count, position, order)
+    slot = top_k_kernel.slot(key, count, position, search)
     for value, slots in writes:
         slots.scatter(space, value, slot, count)
     layout = lay_out(space)
-    spec = spec_of(space, layout, tiles.selecting(layout, candidates), flags_in_force())
-    kernel = top_k_kernel.select(spec, slot)
-    grid = (ceil_div(layout.rows, kernel.rows), 1, 1)
-    return [*before, single(space, launch_of(kernel, grid, space, layout, {}))]
+    return [*before, _selecting(space, layout, tiles.selecting(layout, candidates), slot)]
 
 
 def _best_groups(
-    space: Computation, best: Node, size: int, k: int, key_bits: int
+    space: Computation, best: Node, size: int, k: int, search: Search
 ) -> tuple[list[Plan], Slots]:
     """The numbers of the `k` groups with the largest maxima, in rising order."""
     (axis,), count = space.reduced, ceil_div(space.length, size)
@@ -135,31 +137,30 @@ def _best_groups(
     grid = (by_rows if spec.tile.across_rows else flat, 1, 1)
     first = single(reading, launch_of(kernel, grid, reading, layout, {"groups": count}))
 
-    sizes = tuple(count if each == axis else n for each, n in enumerate(space.sizes))
-    groups = dataclasses.replace(space, title=f"{space.title}_groups", sizes=sizes)
+    groups = _resized(space, "groups", count)
     key, row = groups.load(maxima.buffer, maxima.along(axis)), Row(groups, groups.reduced)
-    best, order = formulas.bound(row, key, True), Order(False, key_bits)
-    return [first, *_choose(groups, key, best, k, order, [(row.position(), chosen)])], chosen
+    best, search = formulas.bound(row, key, True), search._replace(method=Method.BY_THRESHOLD)
+    return [first, *_choose(groups, key, best, k, search, [(row.position(), chosen)])], chosen
 
 
 def _ranking(
-    space: Computation, k: int, keys: Slots, moves: Sequence[tuple[Slots, Slots]]
-) -> Computation:
-    """Moves each winner to its rank, which is the number of those that come before it."""
-    (own,), other = space.reduced, len(space.sizes)
-    sizes = (*(k if axis == own else n for axis, n in enumerate(space.sizes)), k)
-    pairs = Computation(
-        f"{space.title}_rank", sizes, (other,), space.inputs, None, space.known, list(space.outputs)
-    )
-
-    def widened(slots: Slots) -> Slots:
-        return slots._replace(strides=(*slots.strides, 0))
-
-    mine, theirs = (pairs.load(keys.buffer, widened(keys).along(axis)) for axis in (own, other))
-    earlier = Row(pairs, (other,)).position() < Row(pairs, (own,)).position()
-    ahead = (theirs > mine) | (theirs.eq(mine) & earlier)
-    rank = formulas.total(Row(pairs, (other,)), cast(ahead, torch.int32))
+    space: Computation, k: int, search: Search, keys: Slots, moves: Sequence[tuple[Slots, Slots]]
+) -> Plan:
+    """Moves each winner to its rank."""
+    (axis,), winners = space.reduced, _resized(space, "rank", k)
+    position, count = Row(winners, winners.reduced).position(), winners.number(k, torch.int32)
+    rank = top_k_kernel.slot(winners.load(keys.buffer, keys.along(axis)), count, position, search)
     for source, target in moves:
-        value = pairs.load(source.buffer, widened(source).along(own))
-        widened(target).scatter(pairs, value, rank, pairs.number(k, torch.int32))
-    return pairs
+        target.scatter(winners, winners.load(source.buffer, source.along(axis)), rank, count)
+    return _selecting(winners, lay_out(winners), tiles.ranking(k), rank)
+
+
+def _resized(space: Computation, role: str, length: int) -> Computation:
+    sizes = tuple(length if axis in space.reduced else n for axis, n in enumerate(space.sizes))
+    return dataclasses.replace(space, title=f"{space.title}_{role}", sizes=sizes, stores=[])
+
+
+def _selecting(space: Computation, layout: Layout, tile: Tile, slot: Node) -> Plan:
+    kernel = top_k_kernel.select(spec_of(space, layout, tile, flags_in_force()), slot)
+    grid = (ceil_div(layout.rows, kernel.rows), 1, 1)
+    return single(space, launch_of(kernel, grid, space, layout, {}))

@@ -43,6 +43,12 @@ def selecting(layout: Layout, candidates: int) -> Tile:
     return Tile(rows, lanes, unroll=1, warps=warps, vector=vector, across_rows=across)
 
 
+def ranking(k: int) -> Tile:
+    """Four winners to a thread share each load of another's key."""
+    lanes = power_of_two(k, 32)
+    return Tile(rows=1, lanes=lanes, unroll=1, warps=max(1, lanes // 128))
+
+
 def grouping(layout: Layout, size: int) -> Tile:
     across = layout.across_rows(layout.leader)
     vector = vector_width(layout, across)
@@ -62,3 +68,9 @@ def drawing(layout: Layout) -> Tile:
         vector=vector_width(layout, across_rows=False),
         looped=True,
     )
+
+
+def depth(layout: Layout, tile: Tile) -> int:
+    """A block that holds all the elements that one lane meets. Mostly, one to a thread will do."""
+    threads = min(tile.lanes, 32 * tile.warps)
+    return threads if layout.length <= threads * tile.lanes else tile.lanes
