@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from truefold.kernelgen.emit.addressing import ALWAYS, Place, Reach
+from truefold.kernelgen.emit.addressing import Place, Reach
 from truefold.kernelgen.emit.generated import Generated, finish
 from truefold.kernelgen.emit.row_kernel import RowKernel
 from truefold.kernelgen.emit.triton_writer import Shape, shape_of
@@ -125,13 +125,13 @@ class _Select(BlockKernel):
         elif method is Method.BY_THRESHOLD and "tl_scan" in self._spec.flags:
             found = self._by_threshold(self._padded(key), count, self._search.key_bits)
         else:
+            found = self._turns
             if method is Method.BY_THRESHOLD:
                 # With no scan to number them, the winners are taken out again, now as equals.
                 key = where(self._take_first(key, count)[1], const(tile.lanes, torch.int32), 0)
             winners = self._take(key, count) if self._has_room else self._take_first(key, count)[0]
             # Computing the few winners again costs less than a masked store of every lane.
-            found = self._turns
-            block = self._elements(cast(winners, self._at.index_dtype), found < count)
+            block = self._elements(cast(winners, self._at.index_dtype))
             self._whole_row = [block]
         block.values[self._marked] = self._writer.keep("slot", found)
         self.store()
@@ -143,16 +143,18 @@ class _Select(BlockKernel):
     def _whole_row(self) -> list[Place]:
         if self._marked.args[2].op is Op.IOTA:
             return [self._block(const(0, self._at.index_dtype), self._at.length)]
-        return [self._elements(self._at.arange(Shape(lanes=self._tile.lanes)), ALWAYS)]
+        return [self._elements(self._at.arange(Shape(lanes=self._tile.lanes)))]
 
-    def _elements(self, lanes: Node, valid: Node) -> Place:
+    def _elements(self, lanes: Node) -> Place:
         """The elements that these lanes take."""
         at, keep, position = self._at, self._writer.keep, self._marked.args[2]
-        if position.op is not Op.IOTA:
-            found = self._values.value(position, Place(Reach.LANE, lanes, outer=at.rows))
-            lanes = keep("column", cast(found, at.index_dtype))
-            valid &= (lanes < at.length) & at.rows.valid
-        return Place(Reach.LANE, lanes, keep("inside", valid), at.rows)
+        own = Place(Reach.LANE, lanes, outer=at.rows)
+        if position.op is Op.IOTA:
+            return own
+        index = keep("column", cast(self._values.value(position, own), at.index_dtype))
+        return Place(
+            Reach.LANE, index, keep("inside", (index < at.length) & at.rows.valid), at.rows
+        )
 
     def _padded(self, key: Node) -> Node:
         """The padding has the lowest key and the last lanes, so it loses every tie too."""
@@ -164,9 +166,7 @@ class _Select(BlockKernel):
         return cast(self._at.arange(Shape(lanes=self._search.most)), torch.int32)
 
     def _no_winners(self) -> Node:
-        return self._at.broadcast(
-            "winners", self._turns * 0, Shape(self._tile.rows, self._search.most)
-        )
+        return self._at.broadcast("winners", _ZERO, Shape(self._tile.rows, self._search.most))
 
     def _take(self, key: Node, count: Node) -> Node:
         """The winners' lanes, by rank, where a key has room to carry its lane."""
@@ -204,7 +204,7 @@ class _Select(BlockKernel):
         mine = self._writer.keep("mine", key - lane if self._has_room else key)
         rank = at.broadcast("rank", _ZERO, self._shape)
         with self._writer.loop("other", _ZERO, count) as other:
-            place = self._elements(cast(other, at.index_dtype), ALWAYS)
+            place = self._elements(cast(other, at.index_dtype))
             theirs = self._values.value(self._marked.args[0], place)
             if self._has_room:
                 ahead = theirs - other > mine

@@ -113,7 +113,9 @@ def _choose(
     for value, slots in writes:
         slots.scatter(space, value, slot, count)
     layout = lay_out(space)
-    return [*before, _selecting(space, layout, tiles.selecting(layout, candidates), slot)]
+    # Triton 2.0.0 crashes on a loop that fills a block of winners down the columns.
+    tile = tiles.selecting(layout, candidates, may_transpose="tl_reduce" in flags_in_force())
+    return [*before, _selecting(space, layout, tile, slot)]
 
 
 def _best_groups(

@@ -34,8 +34,9 @@ def group_size(rows: int, length: int, k: int) -> int | None:
     return size
 
 
-def selecting(layout: Layout, candidates: int) -> Tile:
-    lanes, across = power_of_two(candidates, 2), layout.across_rows(layout.leader)
+def selecting(layout: Layout, candidates: int, may_transpose: bool) -> Tile:
+    lanes = power_of_two(candidates, 2)
+    across = may_transpose and layout.across_rows(layout.leader)
     rows = min(32, MAX_LANES // 2 // lanes) if across else _IN_A_WARP // lanes
     rows = row_block(layout, rows) if rows > 1 else 1
     warps = max(1, rows * lanes // _IN_A_WARP)

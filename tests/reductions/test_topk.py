@@ -30,6 +30,18 @@ def test_every_type_with_groups_of_groups(kernel_device, monkeypatch, dtype, lar
     assert reductions.explain(reductions.topk, x, 17).source.count("_maxima_persistent(") == 2
 
 
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_type_one_by_one_down_to_its_extreme(kernel_device, dtype, largest):
+    check_topk(tied((3, 13), dtype, kernel_device), 13, largest=largest)
+
+
+def test_the_last_lane_does_not_spill_into_a_key(kernel_device):
+    x = torch.ones(tiles.MAX_LANES, dtype=torch.float16, device=kernel_device)
+    x[-1] += torch.finfo(x.dtype).eps
+    check_topk(x, 2)
+
+
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf, torch.iinfo(torch.int32).min])
 @pytest.mark.parametrize("k", [2, 19])
 def test_a_constant_row_gives_its_first_indices(kernel_device, value, k):
