@@ -154,9 +154,9 @@ def exactly(function, x, w, target, scale, **options):
 
 
 @pytest.mark.parametrize("fp32_output", [True, False])
-@pytest.mark.parametrize("scratch", [16_000, 60_000, 10**9])
+@pytest.mark.parametrize("scratch", [16_000, 60_000, 600_000, 10**9])
 def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
-    """The limits leave some classes to be computed again, then none, then one chunk."""
+    """The limits leave some classes to be computed again, then none, then two chunks, then one."""
     monkeypatch.setattr(matmul, "has_fp32_output", lambda device: fp32_output)
     x, w, target, *_ = problem("cpu", (700,), 603, 16, torch.bfloat16, spread=0.3)
     ours = linear_cross_entropy(x, w, target, max_scratch_bytes=scratch)
@@ -165,6 +165,21 @@ def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
     assert_as_accurate(found[0], [found[1][0].to(x.dtype), *found[1][1:]], exact, ulps=0.5)
     errors = [(each[2].double() - exact[2]).norm() for each in found]
     assert errors[0] < 2 * errors[1]
+
+
+@pytest.mark.parametrize("counted", [700, 724, 1000])
+@pytest.mark.parametrize(("scratch", "most"), [(10**9, 1.3), (4_500_000, 2)], ids=["one", "two"])
+def test_a_mean_is_not_rounded_twice(counted, scratch, most):
+    """In one chunk or two. A count whose reciprocal rounds well makes eager's error the least."""
+    x, w, target, *_ = problem("cpu", (1024,), 4096, 32, torch.bfloat16, spread=0.3)
+    target = target.clamp(min=0).masked_fill(torch.arange(1024) >= counted, -100)
+    losses = (
+        linear_cross_entropy(x, w, target, max_scratch_bytes=scratch),
+        cross_entropy(x, w, target),
+    )
+    exact = exactly(cross_entropy, x, w, target, 1.0)[2]
+    ours, theirs = ((torch.autograd.grad(each, w)[0] - exact).abs().max() for each in losses)
+    assert ours <= most * theirs
 
 
 @pytest.mark.parametrize("master", [torch.float32, torch.float16])
@@ -187,7 +202,7 @@ def test_fp16_with_a_loss_scale(kernel_device, master):
 @pytest.mark.parametrize("scratch", [10**8, 10**9])
 def test_chunks_fit_the_scratch(tokens, width, classes, scratch):
     plan = chunking.plan(tokens, width, classes, item_bytes=2, scratch=scratch, held=0, sums=True)
-    sums = (plan.summed - plan.borrowed) * width * 4 if plan.tokens < tokens else 0
+    sums = (plan.summed - plan.borrowed) * width * 4 if 2 * plan.tokens < tokens else 0
     assert plan.tokens * chunking.padded(classes) * 2 + sums <= scratch
     assert tokens * chunking.padded(plan.classes) * 2 <= scratch
     assert 2 * plan.borrowed <= classes

@@ -1,9 +1,10 @@
 """How the scratch is spent: on logits, and on fp32 sums of a 16-bit weight's gradient.
 
 Each chunk of tokens adds to the weight's gradient, and adding in 16 bits would lose more with
-every chunk. The gradient's own memory holds fp32 sums for half of the classes, and scratch holds
-as many more as fit. The classes left over have their logits computed again, for all the tokens
-at once, which needs no running sum.
+every chunk. Two chunks round twice, which stays within twice the error of one. With more, the
+gradient's own memory holds fp32 sums for half of the classes, and scratch holds as many more as
+fit. The classes left over have their logits computed again, for all the tokens at once, which
+needs no running sum.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ ALIGNMENT = 8
 _TILE = 128
 # Smaller chunks than this share allows cost more than computing some logits again.
 _LOGITS_SHARE = 0.4
+# So many chunks may add to a 16-bit gradient directly.
+NARROW_CHUNKS = 2
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,9 @@ def plan(
     room = max(scratch - held, least)
     row_bytes = padded(classes) * item_bytes
     block = _even(classes, room // (tokens * item_bytes))
-    if not sums or tokens * row_bytes <= room:
-        return Chunking(_even(tokens, room // row_bytes), block, 0, classes)
+    chunk = _even(tokens, room // row_bytes)
+    if not sums or tokens <= NARROW_CHUNKS * chunk:
+        return Chunking(chunk, block, 0, classes)
     borrowed, sum_bytes = _whole_tiles(classes // 2), 4 * width
     chunk = _even(tokens, max(room - (classes - borrowed) * sum_bytes, least) // row_bytes)
     spare = max(room - chunk * row_bytes, 0) // sum_bytes

@@ -28,7 +28,8 @@ _FP16_GAIN = 2.0**12
 # With this z-loss, a log-sum-exp of 750 still fits that room.
 _FP16_Z_LOSS = 0.01
 
-DIVISORS = ("divisor", "count")
+# Of a mean, of its z-loss, and what the early gradients are still to be divided by.
+DIVISORS = ("divisor", "count", "remainder")
 
 
 class Forward(NamedTuple):
@@ -75,10 +76,15 @@ def forward(
     if settings.reduction == "mean":
         totals = execute(kernels.divisors, context, known)
         totals = {name: shard.sum_over_tokens(total) for name, total in totals.items()}
-    # A mean's divisor is left to `early_factor`. An unlikely target's gradient is then close to
-    # -1, which rounds well. Close to -1 / tokens, all of them would round the same way.
-    if totals and settings.z_loss and head.class_weight is not None:
-        known["count"] = totals["count"] / _nonzero(totals["divisor"])
+        totals["remainder"] = divisor = _nonzero(totals["divisor"])
+        # An unlikely target's gradient is close to `-grad`, which must round well: close to the
+        # exact -1 / tokens, all of them would round the same way. In bf16, which has the range,
+        # it is that quotient rounded, so that the later scaling hardly moves a gradient.
+        if settings.dtype is torch.bfloat16:
+            known["grad"] = divisor.reciprocal().to(settings.dtype)
+            totals["remainder"] = divisor * known["grad"]
+        if settings.z_loss and head.class_weight is not None:
+            known["count"] = totals["count"] / divisor
     early = made_early(head, settings, wanted)
     gain = _FP16_GAIN * settings.temperature if settings.dtype is torch.float16 else 1.0
     with dispatch.without_autocast(head.input.device.type):
@@ -95,7 +101,7 @@ def forward(
 def early_factor(settings: Settings, saved: Sequence[Tensor], grad: Tensor) -> Tensor:
     """What the early gradients are still to be multiplied by, as a column."""
     factor = grad.reshape(-1, 1)
-    return factor / _nonzero(saved[-2]) if settings.reduction == "mean" else factor
+    return factor / saved[-1] if settings.reduction == "mean" else factor
 
 
 def late_gradients(

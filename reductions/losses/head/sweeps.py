@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truefold.compat.torch_internals import matmul
 from truefold.reductions.losses.head import chunking, kernels
-from truefold.reductions.losses.head.chunking import aligned_spans, spans
+from truefold.reductions.losses.head.chunking import NARROW_CHUNKS, aligned_spans, spans
 from truefold.reductions.losses.head.executors import Executor, Named
 from truefold.reductions.losses.head.kernels import Context
 from truefold.reductions.losses.head.problem import Head, Settings, Wanted
@@ -101,7 +101,7 @@ class Sweeps:
         # A narrower shard has less memory to lend.
         borrowed = min(plan.borrowed, self._classes // 2)
         summed = min(plan.summed - (plan.borrowed - borrowed), self._classes)
-        if wanted.weight and not can_sum and plan.tokens < tokens:
+        if wanted.weight and not can_sum and tokens > NARROW_CHUNKS * plan.tokens:
             summed = 0
         return dataclasses.replace(plan, borrowed=borrowed, summed=summed)
 
@@ -178,7 +178,7 @@ class Sweeps:
         gradient, plan, wide = self._of_weight, self._chunking, self._context.settings.wide
         if gradient is None or not plan.summed:
             return []
-        if gradient.dtype is wide or plan.tokens == len(self._x):
+        if gradient.dtype is wide or len(self._x) <= NARROW_CHUNKS * plan.tokens:
             return [(0, gradient)]
         width = gradient.shape[1]
         own = gradient[: 2 * plan.borrowed].view(-1).view(wide).view(plan.borrowed, width)
