@@ -203,6 +203,8 @@ def neighbours(choice: Choice, layout: Layout) -> list[Choice]:
         if min(rows, lanes, unroll, warps, parts // 2) >= 1 and warps <= 32 and covers and whole:
             moved = dataclasses.replace(tile, rows=rows, lanes=lanes, unroll=unroll, warps=warps)
             found.append((moved, parts if tile.split else 1))
+    if tile.looped and tile.rows == 1 and layout.length > 32768:
+        found.append((Tile(1, 4096, 1, 8, tile.vector, split=True), ceil_div(layout.length, 4096)))
     if tile.looped and layout.rows >= 32:
         found.append((dataclasses.replace(tile, split=not tile.split), 1 if tile.split else 4))
     return [

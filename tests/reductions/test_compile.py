@@ -58,7 +58,13 @@ def test_the_head_compiles_forward_and_backward(name):
 
 @needs_triton
 @pytest.mark.parametrize(
-    "name", ["router, torch.int64", "groups and threshold, torch.bfloat16", "sample, filtered"]
+    "name",
+    [
+        "router, torch.int64",
+        "columns, torch.bfloat16",
+        "groups and threshold, torch.bfloat16",
+        "sample, filtered",
+    ],
 )
 def test_top_k_and_sampling_compile(name):
     function, args, options = selections.specimens("meta")[name]
@@ -107,6 +113,15 @@ def test_a_scan_compiles_with_wide_loads_in_either_direction(specimen):
         assert kernel.cubin.startswith(b"\x7fELF")
         assert ("tl.associative_scan(" in kernel.source) <= compat.features().tl_scan
         assert not compat.features().tl_scan or re.search(r"ld\.global\S*\.v[24]\.", kernel.ptx)
+
+
+@pytest.mark.skipif(not compat.features().tl_scan, reason="needs tl.associative_scan")
+def test_a_look_back_polls_and_publishes_whole_words():
+    """A plain load could be served from the L1 cache for ever."""
+    *_, kernel = scans.Specimen("cummax", "one row", torch.int64).kernels()
+    ptx = compiler.compile_kernel(kernel, "sm_90").ptx
+    assert set(re.findall(r"ld\.volatile\.global\.(\w+)", ptx)) == {"b64"}
+    assert re.search(r"atom\.global\S*\.exch\.b64", ptx)
 
 
 def test_with_the_flag_off_a_scan_suits_triton_2_0():
