@@ -9,7 +9,7 @@ import torch
 
 from tests.optim import released
 from tests.optim.reference import assert_same_bits, everything
-from truefold import optim
+from truefold import compat, optim
 from truefold.compat.torch_internals import optimizer as internals
 
 DATA = Path(__file__).parent / "data"
@@ -20,7 +20,9 @@ BITS = json.loads((DATA / "adam_bits.json").read_text())
 def test_the_kernel_gives_the_recorded_bits(interpreter, name):
     optimizer = released.run(name)
     assert {part.route for part in optim.explain(optimizer)} == {"interpreter"}
-    assert released.digest(optimizer) == BITS["interpreter"][name]
+    # The release's own bits differ under that interpreter.
+    is_3_6 = compat.features().triton_version.release[:2] == (3, 6)
+    assert released.digest(optimizer) == BITS["interpreter" + " of Triton 3.6" * is_3_6][name]
 
 
 def test_torchs_operations_give_the_recorded_bits(cpu):
