@@ -36,6 +36,7 @@ _BUILT_IN_FOLDS: dict[str, np.ufunc] = {
 }
 _FLUSHING: dict[str, np.ufunc] = {
     "ex2.approx.ftz.f32 $0, $1;": np.exp2,
+    "sqrt.approx.ftz.f32 $0, $1;": np.sqrt,
     "rcp.approx.ftz.f32 $0, $1;": np.reciprocal,
 }
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

@@ -33,9 +33,10 @@ _PIECE = 1 << 22
 SOURCE = f"""
 @triton.jit
 def decode_signed(code, scale):
-    code = code.to(tl.int32)
-    bits = ((code << {_DROPPED}) & -0x78100000) + (scale.to(tl.int32) << {_DROPPED})
-    return tl.where((code & 127) == 0, 0, bits).to(tl.float32, bitcast=True)
+    bits = (code.to(tl.int32) << {_DROPPED}) & -0x78100000
+    is_zero = bits.to(tl.float32, bitcast=True) == 0
+    bits = tl.where(is_zero, bits, bits + (scale.to(tl.int32) << {_DROPPED}))
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def decode(codes: Tensor, scales: Tensor, squared: bool) -> Tensor:
     place = wide & (255 if squared else 127)
     bits = (place + scales[:, None]) << _DROPPED
     if not squared:
-        bits = (bits | (wide & -(2**31))).masked_fill_(place == 0, 0)
+        bits = bits.masked_fill_(place == 0, 0) | (wide & -(2**31))
     return _like(bits.view(torch.float32), codes)
 
 

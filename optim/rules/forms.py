@@ -19,6 +19,7 @@ class Forms(NamedTuple):
         aten: On tensors, if `plain` will not do. It first takes whether to overwrite the first.
         number: The operand that torch takes as a Python number, if it is one.
         neutral: The last operand with which the result is the first.
+        fast_approx: A template for fp32 that may take a subnormal for 0, if that is cheaper.
     """
 
     triton: str
@@ -26,6 +27,7 @@ class Forms(NamedTuple):
     aten: Callable[..., Any] | None = None
     number: int | None = None
     neutral: float | None = None
+    fast_approx: str | None = None
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -78,6 +80,12 @@ def _where(condition: Any, x: Any, y: Any) -> Any:
     return torch.where(condition, x.to(condition.device), y.to(condition.device))
 
 
+def _special(function: str, operand: str) -> str:
+    """One instruction of the special function unit. Triton's own take five to ten."""
+    asm = f"{function}.approx.ftz.f32 $0, $1;"
+    return f'tl.inline_asm_elementwise("{asm}", "=f,f", [{operand}], tl.float32, True, 1)'
+
+
 FORMS = {
     "plus": Forms("{0} + {1}", operator.add, _add),
     "minus": Forms("{0} - {1}", operator.sub, _method("sub")),
@@ -85,7 +93,7 @@ FORMS = {
     "over": Forms("{0} / {1}", operator.truediv, _div),
     "negative": Forms("0 - {0}", operator.neg, _method("neg")),
     "abs": Forms("tl.where({0} < 0, 0 - {0}, {0})", abs, _method("abs")),
-    "sqrt": Forms("tl.sqrt({0})", _root, _method("sqrt")),
+    "sqrt": Forms("tl.sqrt({0})", _root, _method("sqrt"), fast_approx=_special("sqrt", "{0}")),
     "sign": Forms(
         "tl.where({0} > 0, one, tl.where({0} < 0, 0 - one, one - one))", torch.sign, _method("sign")
     ),
@@ -122,6 +130,7 @@ FORMS = {
         lambda x, y, z, value: x + value * y / z,
         _with_value(_addcdiv),
         number=3,
+        fast_approx=f"fma({{3}}, {{1}} * {_special('rcp', '{2}')}, {{0}})",
     ),
     "div_add": Forms(
         "fma({0}, 1 / {1}, {2})",

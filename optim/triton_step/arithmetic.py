@@ -26,7 +26,8 @@ class Arithmetic:
         outputs: The variable to store in each tensor.
     """
 
-    def __init__(self, program: Program, math: torch.dtype) -> None:
+    def __init__(self, program: Program, math: torch.dtype, fast_approx: bool) -> None:
+        self._fast_approx = fast_approx and math == torch.float32
         self._math = type_of(math)
         self._names: dict[Value, str] = {}
         self.helpers = ""
@@ -58,7 +59,9 @@ class Arithmetic:
             text = self._operand(value.args[0], value.level)
             if not is_neutral(value, value.args[-1].detail):
                 operands = [self._operand(arg, value.level) for arg in value.args]
-                text = FORMS[value.op].triton.format(*operands)
+                forms = FORMS[value.op]
+                is_fast = self._fast_approx and value.level == Level.ELEMENT
+                text = ((is_fast and forms.fast_approx) or forms.triton).format(*operands)
         lines.append(f"{self._name(value)} = {text}")
 
     def _name(self, value: Value) -> str:

@@ -28,7 +28,8 @@ class UpdateLaunch:
         moments = tuple(each.name for each in variant.rule.moments if each.name in kept)
         variant = variant._replace(moments=moments)
         geometry = update_kernel.geometry_of(variant)
-        self.source = update_kernel.update_source(variant, geometry, _is_oldest())
+        inline_asm = compat.features().tl_inline_asm
+        self.source = update_kernel.update_source(variant, geometry, _is_oldest(), inline_asm)
         self._kernel = routes.load(self.source, device)
         self._live = live
         items = []

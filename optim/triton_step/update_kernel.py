@@ -55,13 +55,19 @@ def columns_of(variant: Variant) -> Columns:
 
 
 @functools.cache
-def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelSource:
-    """The kernel that takes one pass over every tensor of a table."""
+def update_source(
+    variant: Variant, geometry: Geometry, oldest: bool, inline_asm: bool
+) -> KernelSource:
+    """The kernel that takes one pass over every tensor of a table.
+
+    With 8-bit moments it takes a subnormal second moment for 0, which only an `eps` of 0 can show.
+    """
     name = (
         f"{variant.rule.name.lower()}_{'direction' if variant.phase == 'direction' else 'update'}"
     )
     columns, dtypes = columns_of(variant), variant.tensors()
-    arithmetic = Arithmetic(trace(variant.rule, variant.moments, variant.phase), variant.math)
+    program = trace(variant.rule, variant.moments, variant.phase)
+    arithmetic = Arithmetic(program, variant.math, fast_approx=variant.quantized and inline_asm)
 
     scales = [scale_key(moment) for moment in _coded(variant)]
     arguments = [f"{each}_at" for each in (*dtypes, *scales)] + ["heads"] * bool(scales)
@@ -69,9 +75,13 @@ def update_source(variant: Variant, geometry: Geometry, oldest: bool) -> KernelS
     arguments += [f"has_{moment}" for moment in _optional(variant)]
     block_arguments = ", ".join([*arguments, *arithmetic.shared, "lane"])
 
-    dense = [*_lane_lines(variant, geometry.block), "index = first + lane"]
-    dense += [f"{n}_at = {aligned(f'{n}_base', dtype)} + index" for n, dtype in dtypes.items()]
-    dense += ["element = (origin + index).to(tl.int32)"] * variant.random
+    # A chunk's own addresses, so that the dense loop counts in 32 bits.
+    starts = [f"{n}_first = {aligned(f'{n}_base', kind)} + first" for n, kind in dtypes.items()]
+    for each in scales:
+        base = pointer(f"{each}_base", quantization.SCALE_DTYPE)
+        starts += [f"{each}_first = {base} + first // {BLOCK}"]
+    dense = _lane_lines(variant, geometry.block) + [f"{n}_at = {n}_first + lane" for n in dtypes]
+    dense += ["element = (origin + first).to(tl.int32) + lane"] * variant.random
     # The strided loop sets the kernel's register count, and so how many programs run at once.
     strided_block = geometry.strided_block // (2 if variant.random else 1)
     strided = [*_lane_lines(variant, strided_block), *offset_lines(columns, oldest)]
@@ -106,6 +116,7 @@ def {name}(rows, owners, tickets, live, directions, grad_norm, grad_scale, found
 
         aligned = (({" | ".join(f"{each}_base" for each in dtypes)}) & 15) == 0
         vectors = tl.where(dense & aligned, count, 0) // {unit} * {unit}
+{indent(starts, 2)}
         for start in range(0, vectors, {geometry.block}):
 {indent(dense, 3)}
             update({block_arguments}, vectors)
@@ -161,15 +172,12 @@ def _lane_lines(variant: Variant, size: int) -> list[str]:
     """Numbers `size` elements. With 8-bit moments they are a matrix, with a scale for each row."""
     if not variant.quantized:
         return [f"lane = start + tl.arange(0, {size})"]
-    lines = [
-        f"blocks = tl.arange(0, {size // BLOCK})[:, None]",
-        f"heads = start + blocks * {BLOCK}",
+    return [
+        f"blocks = start // {BLOCK} + tl.arange(0, {size // BLOCK})[:, None]",
+        f"heads = blocks * {BLOCK}",
         f"lane = heads + tl.arange(0, {BLOCK})[None, :]",
+        *(f"{name}_at = {name}_first + blocks" for name in map(scale_key, variant.moments)),
     ]
-    for name in map(scale_key, variant.moments):
-        base = pointer(f"{name}_base", quantization.SCALE_DTYPE)
-        lines += [f"{name}_at = {base} + (first + start) // {BLOCK} + blocks"]
-    return lines
 
 
 def _block_lines(variant: Variant, arithmetic: Arithmetic) -> list[str]:

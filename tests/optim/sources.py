@@ -2,7 +2,7 @@
 
 import torch
 
-from truefold import optim
+from truefold import compat, optim
 from truefold.optim.engine.param_info import KERNEL_DTYPES, Variant
 from truefold.optim.triton_step import norm_kernel, update_kernel
 
@@ -34,7 +34,8 @@ def label(variant):
 
 
 def source_of(variant, oldest):
-    return update_kernel.update_source(variant, update_kernel.geometry_of(variant), oldest)
+    geometry, inline_asm = update_kernel.geometry_of(variant), compat.features().tl_inline_asm
+    return update_kernel.update_source(variant, geometry, oldest, inline_asm and not oldest)
 
 
 def sources():

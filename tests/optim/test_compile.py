@@ -45,6 +45,12 @@ def test_the_update_moves_every_operand_in_16_byte_accesses(variant, oldest):
     assert vector_accesses(source, "st") >= len(wide) - (variant.phase == "apply")
 
 
+def test_only_eight_bit_moments_take_the_approximate_forms(oldest):
+    for variant in VARIANTS:
+        is_approximate = "approx.ftz" in source_of(variant, oldest).text
+        assert is_approximate == (variant.quantized and compat.features().tl_inline_asm)
+
+
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
 def test_the_norm_reads_in_16_byte_accesses(dtype, oldest):
     assert vector_accesses(norm_kernel.norm_source(dtype, norm_kernel.GEOMETRY, oldest), "ld")
@@ -92,6 +98,23 @@ def test_tensor_betas_and_a_scheduler_make_one_graph(kernel, counter):
     params = parameters(kernel.device, (), 1, (3, 4)) + parameters(kernel.device, 9, dtype=BF16)
     kernel.check(race(params, make, lambda f: torch.compile(f, backend=counter, fullgraph=True)))
     assert counter.frame_count == 1
+
+
+@traceable
+def test_compiling_while_a_state_dict_is_held(cpu, counter):
+    saved = []
+
+    def make(params):
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer = optim.AdamW(params)
+        optimizer.step()
+        saved.append(optimizer.state_dict()["state"])
+        return optimizer, None
+
+    race(parameters("cpu", 5), make, lambda f: torch.compile(f, backend=counter, fullgraph=True))
+    assert counter.frame_count == 1
+    assert [each[0]["step"] for each in saved] == [5, 5]
 
 
 @traceable
