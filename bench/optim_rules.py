@@ -133,23 +133,30 @@ def muon_table() -> Rows:
 def tiles_table() -> Rows:
     yield "8-bit AdamW on GPT-2, us a step", "fp32", "bf16"
     rivals = [functools.partial(optim.AdamW, state_dtype=torch.int8)]
-    others = [(4096, 512, 128, 2), (4096, 256, 64, 1), (16384, 1024, 256, 4), (8192, 1024, 128, 2)]
+    others = [(4096, 512, 128, 2), (4096, 256, 64, 1), (16384, 1024, 256, 4), (4096, 1024, 256, 4)]
     for geometry in [update_kernel.QUANTIZED_GEOMETRY, *map(Geometry._make, others)]:
         with mock.patch.object(update_kernel, "QUANTIZED_GEOMETRY", geometry):
             yield geometry, *(race(MODELS["GPT-2"], dtype, rivals, 0)[0] for dtype in (FP32, BF16))
 
 
 def panels_table() -> Rows:
-    yield "Muon in bf16, us a step: panel rows, most panels, batch", *MODELS
-    usual = newton_schulz.PANEL_ROWS, newton_schulz.MOST_PANELS, matrix_batches.BATCH_ELEMENTS
-    others = [(512, 1, 1 << 27), (512, 2, 1 << 27), (256, 8, 1 << 27), (512, 4, 1 << 28)]
-    for rows, panels, batch in [usual, *others]:
+    yield "Muon in bf16, us a step: panel rows, most panels, pairing ratio, batch", *MODELS
+    names = ("PANEL_ROWS", "MOST_PANELS", "PAIRING_RATIO")
+    usual = (*(getattr(newton_schulz, name) for name in names), matrix_batches.BATCH_ELEMENTS)
+    others = [
+        (512, 1, 2, 1 << 27),
+        (512, 2, 2, 1 << 27),
+        (256, 4, 2, 1 << 27),
+        (512, 4, 99, 1 << 27),
+        (512, 4, 2, 1 << 28),
+    ]
+    for *values, batch in [usual, *others]:
         with (
-            mock.patch.multiple(newton_schulz, PANEL_ROWS=rows, MOST_PANELS=panels),
+            mock.patch.multiple(newton_schulz, **dict(zip(names, values, strict=True))),
             mock.patch.object(matrix_batches, "BATCH_ELEMENTS", batch),
         ):
             times = [race(hidden_matrices(model), BF16, [optim.Muon], 0)[0] for model in MODELS]
-        yield f"{rows}, {panels}, {batch}", *times
+        yield ", ".join(map(str, [*values, batch])), *times
 
 
 TABLES = {

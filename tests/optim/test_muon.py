@@ -47,13 +47,23 @@ def zeros(route, *shapes, dtype=torch.float32):
     return [torch.zeros(shape, dtype=dtype, device=route.device) for shape in shapes]
 
 
-@pytest.mark.parametrize("shape", [(3, 21, 40), (2, 40, 21), (1, 16, 16), (2, 1, 5)])
+@pytest.mark.parametrize("shape", [(3, 21, 40), (2, 40, 21), (1, 16, 16), (2, 1, 5), (2, 31, 9)])
 @pytest.mark.parametrize("panel_rows", [4, 512])
 def test_the_iteration_with_and_without_panels(monkeypatch, shape, panel_rows):
     monkeypatch.setattr(newton_schulz, "PANEL_ROWS", panel_rows)
     x = torch.randn(shape, dtype=torch.float64)
     found = newton_schulz.orthogonalize(x.clone(), COEFFICIENTS, 5, 1e-7)
     torch.testing.assert_close(found, torch.stack([by_svd(matrix) for matrix in x]))
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4, 5])
+@pytest.mark.parametrize("decay", [0, 1])
+def test_two_steps_in_one_product_stay_accurate_in_bf16(monkeypatch, steps, decay):
+    monkeypatch.setattr(newton_schulz, "PANEL_ROWS", 16)
+    x = torch.randn(48, 192) / torch.arange(1, 49)[:, None] ** decay
+    x = (torch.linalg.qr(torch.randn(48, 48)).Q @ x).bfloat16()
+    found = newton_schulz.orthogonalize(x[None].clone(), COEFFICIENTS, steps, 1e-7)
+    assert_near(found[0], by_svd(x, steps))
 
 
 @has_muon
