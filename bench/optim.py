@@ -90,12 +90,13 @@ def floor(model: str, dtype: torch.dtype) -> float:
     return min(times)
 
 
-def ours(params: list[Tensor], *, saved: bool = False, **options: Any) -> Step:
-    """Our step, which must run as a kernel on a GPU. With `saved`, it follows a checkpoint."""
+def ours(params: list[Tensor], *, exposed: bool = False, **options: Any) -> Step:
+    """Our step after a checkpoint, as a kernel on a GPU. With `exposed`, `.state` was read too."""
     optimizer = optim.AdamW(params, **options)
     optimizer.step()
-    if saved:
-        optimizer.state_dict()
+    optimizer.state_dict()
+    if exposed:
+        assert optimizer.state
     assert all(part.route == "gpu" for part in optim.explain(optimizer)) or params[0].is_cpu
     return optimizer.step
 
@@ -219,12 +220,12 @@ def layouts_table() -> Rows:
 
 
 def scaling_table() -> Rows:
-    yield "tensors of 1024 elements", "ours", "after a checkpoint", "fused", "ours, for each tensor"
-    rivals = [functools.partial(ours, saved=saved) for saved in (False, True)]
+    yield "tensors of 1024 elements", "ours", "after .state", "fused", "ours, for each tensor"
+    rivals = [functools.partial(ours, exposed=exposed) for exposed in (False, True)]
     rivals += [functools.partial(theirs, fused=True)]
     for count in (10, 100, 1000, 10000):
-        mine, saved, fused = race([(1024,)] * count, FP32, rivals)
-        yield count, mine, saved, fused, mine / count
+        mine, exposed, fused = race([(1024,)] * count, FP32, rivals)
+        yield count, mine, exposed, fused, mine / count
 
 
 def cpu_table() -> Rows:

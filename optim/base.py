@@ -150,9 +150,12 @@ class Optimizer(internals.OptimizerBase):
     def state_dict(self) -> dict[str, Any]:
         """As torch's, whose optimizers can load it.
 
-        Its tensors are the live ones, not copies; but 8-bit moments are copied exactly, into bf16.
+        As in a module's, its tensors share memory with the live ones. But 8-bit moments are copied
+        exactly, into bf16.
         """
-        guard, live = self._guard, self.state
+        guard = self._guard
+        # A hook may change the state.
+        live = guard.expose() if self._has_saving_hooks() else guard.lend()
         copied = {
             param: shown
             for group in self.param_groups
@@ -160,12 +163,13 @@ class Optimizer(internals.OptimizerBase):
             if param in live
             and (shown := portable(live[param], self._rule_of(group))) is not live[param]
         }
-        if copied:
+        # torch's method reads `self.state`.
+        if stands_in := bool(copied) or guard.private:
             self.state = defaultdict(dict, {**live, **copied})
         try:
             saved = super().state_dict()
         finally:
-            if copied:
+            if stands_in:
                 self._guard = guard
         # Checkpoint libraries take strings and numbers, but not all of them take a dtype.
         names = {dtype: name for name, dtype in options.STATE_DTYPES.items()}
@@ -227,6 +231,7 @@ class Optimizer(internals.OptimizerBase):
             stepper.grad_norm = autograd_route.step(densified(complete()), recorded)
         else:
             stepper.step(self._guard.operands(groups, rules, self._scaling()), complete)
+            self._guard.note_step()
         # New state joins the optimizer only once the step has succeeded.
         self._adopt(completed)
         if stepper.captured and capture.in_progress():

@@ -68,22 +68,21 @@ class Loading:
 
     def write(self) -> None:
         """Copies the values into the tensors that are kept."""
-        targets = {_memory(target) for target, _ in self._copies} - {None}
+        copies = [(target, source) for target, source in self._copies if not _same(target, source)]
+        targets = {_memory(target) for target, _ in copies} - {None}
         with torch.no_grad():
             # A source may be another of the targets, as when a state dict's keys were permuted.
             sources = [
                 source.clone()
-                if isinstance(source, Tensor)
-                and source is not target
-                and _memory(source) in targets
+                if isinstance(source, Tensor) and _memory(source) in targets
                 else source
-                for target, source in self._copies
+                for _, source in copies
             ]
-            for (target, _), source in zip(self._copies, sources, strict=True):
-                if not isinstance(source, Tensor):
-                    target.fill_(source)
-                elif source is not target:
+            for (target, _), source in zip(copies, sources, strict=True):
+                if isinstance(source, Tensor):
                     target.copy_(source)
+                else:
+                    target.fill_(source)
 
     def _group(self, group: Group, saved: Mapping[str, Any], where: str) -> Group:
         # An option that the writer did not know, as torch does not know ours, keeps its value.
@@ -169,6 +168,14 @@ def _check_class(value: Tensor, target: Tensor, what: str) -> None:
             f"loaded {what} is a {type(value).__name__}, "
             f"but the parameter needs a {type(target).__name__}"
         )
+
+
+def _same(target: Tensor, source: Tensor | float) -> bool:
+    """Whether `source` is `target`, or a view of it as a state dict has."""
+    if not (isinstance(source, Tensor) and all(map(internals.is_ordinary, (target, source)))):
+        return source is target
+    first, second = ((x.data_ptr(), x.stride(), _form(x)) for x in (target, source))
+    return first == second
 
 
 def _memory(tensor: Tensor) -> int | None:

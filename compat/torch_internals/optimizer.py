@@ -49,6 +49,10 @@ class OptimizerBase(torch.optim.Optimizer):
         """Does the work of the wrapper that `keep_unwrapped` turns away."""
         self._opt_called = True
 
+    def _has_saving_hooks(self) -> bool:
+        """Whether `state_dict` has any hook. torch 2.0 has none."""
+        return any(getattr(self, f"_optimizer_state_dict_{w}_hooks", ()) for w in ("pre", "post"))
+
     def _load_hooks(self, when: str) -> list[Callable[..., Any]]:
         """The "pre" or "post" hooks of `load_state_dict`. torch 2.0 has none."""
         return list(getattr(self, f"_optimizer_load_state_dict_{when}_hooks", {}).values())
@@ -109,6 +113,21 @@ def is_ordinary(tensor: Tensor) -> bool:
         and tensor.device.type in ("cpu", "cuda")
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
+
+
+def unresizable_view(tensor: Tensor) -> Tensor:
+    """A view of all of `tensor`, through which its memory can be written but not freed or moved.
+
+    Its storage is a slice of `tensor`'s. That keeps the original alive, and is left dangling if
+    the original is resized.
+    """
+    with torch.inference_mode(False):
+        view, storage = tensor.detach(), tensor.untyped_storage()[:]
+        # Assigning to `data` keeps the version counter, which `detach` shares.
+        view.data = view.new_empty(0).set_(
+            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    return view
 
 
 def current_stream(gpu: int) -> int:

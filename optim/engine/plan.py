@@ -133,7 +133,7 @@ class Plan:
         """Tells autograd which of `operands` a step wrote."""
         written, grads = operands.written, operands.grads
         if operands.private is not None:
-            # Autograd cannot have saved what it has never seen.
+            # Autograd can have seen private state only by `StateGuard.lend`, which tells it.
             written = written[: self._count]
         if not self._complete:
             present = [grad is not None for grad in grads]

@@ -5,6 +5,10 @@ reshaped. Most of a parameter's tensors are state, and for a thousand small para
 those takes longer than the kernel. But what the optimizer made and never handed out cannot have
 changed. So the state is private until `expose` is first called, and is checked at every step from
 then on, for good: nothing tells when the last outside reference is gone.
+
+A checkpoint needs only the values. So `lend` gives it new dicts, of views whose storage cannot be
+resized. Nothing that is done to those can replace, reshape, move or free a tensor of ours, and
+the state stays private.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from truefold.compat.torch_internals import optimizer as internals
 from truefold.optim import options
@@ -43,18 +48,48 @@ class _Gathered(NamedTuple):
 
 
 class StateGuard:
-    """An optimizer's state."""
+    """An optimizer's state.
+
+    Attributes:
+        private: Nobody else has ever had its dicts or its tensors.
+    """
 
     def __init__(self, states: States | None = None) -> None:
         """Starts empty and private, or with `states` that came from outside."""
         self._states: States = defaultdict(dict) if states is None else states
-        self._private = states is None
+        self.private = states is None
         self._gathered: _Gathered | None = None
+        # The storage of each view that was lent, and our tensor.
+        self._loans: list[tuple[StorageWeakRef, Tensor]] = []
 
     def expose(self) -> States:
         """The state, for anyone to keep and to do anything with."""
-        self._private = False
+        self.private = False
+        while self._loans:
+            view, tensor = self._loans.pop()
+            if not view.expired():
+                # Resizing its storage would now leave a state dict dangling.
+                tensor.data = internals.unresizable_view(tensor)
         return self.borrow()
+
+    def lend(self) -> States:
+        """The state, for anyone to keep, and to read and write its values."""
+        if not (self.private and all(map(_is_plain, self._states, self._states.values()))):
+            return self.expose()
+        self._loans = [loan for loan in self._loans if not loan[0].expired()]
+        lent: States = defaultdict(dict)
+        for param, state in self._states.items():
+            for key, tensor in state.items():
+                view = lent[param][key] = internals.unresizable_view(tensor)
+                self._loans.append((StorageWeakRef(view.untyped_storage()), tensor))
+        return lent
+
+    def note_step(self) -> None:
+        """Tells autograd of a step, while it may have saved a view of private state."""
+        while self._loans and self._loans[-1][0].expired():
+            self._loans.pop()
+        if self._loans and (last := self._gathered) is not None:
+            internals.advance_versions(last.written[len(last.stepped) :])
 
     def borrow(self) -> States:
         """The state, for the optimizer to change before its next step, and to show to nobody."""
@@ -63,7 +98,7 @@ class StateGuard:
 
     def replace(self, states: States) -> None:
         """Replaces the state with a new dict, of the tensors that it has and of new ones."""
-        self._private = self._private or not any(self._states.values())
+        self.private = self.private or not any(self._states.values())
         self._gathered, self._states = None, states
 
     def operands(self, groups: list[Group], rules: list[Rule], scaling: Scaling) -> Operands | None:
@@ -73,7 +108,7 @@ class StateGuard:
             values = list(map(options.values_of, groups, rules))
             return Operands(last.structure, last.written, grads, values, scaling, last.token)
         operands = gather(groups, rules, self.borrow(), scaling)
-        if self._private and operands is not None:
+        if self.private and operands is not None:
             count, taking_part = len(operands.grads), set(operands.structure.positions)
             everyone = [param for group in groups for param in group["params"]]
             self._gathered = _Gathered(
@@ -86,6 +121,14 @@ class StateGuard:
                 [x.untyped_storage() for x in operands.written[count:] if internals.is_ordinary(x)],
             )
         return operands
+
+
+def _is_plain(param: object, state: dict[str, object]) -> bool:
+    """Whether `state` is a parameter's, and has nothing but tensors that are plain memory."""
+    return isinstance(param, Tensor) and all(
+        isinstance(value, Tensor) and internals.is_ordinary(value) and not value.requires_grad
+        for value in state.values()
+    )
 
 
 def _still_holds(last: _Gathered, groups: list[Group], rules: list[Rule]) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from tests.optim.reference import Shadow, assert_same_bits, give_gradients, parameters
 from truefold import optim
+from truefold.compat import versions
 from truefold.compat.torch_internals import optimizer as internals
 
 
@@ -38,16 +39,65 @@ def run(route, monkeypatch):
     return shadow
 
 
-@pytest.mark.parametrize(
-    "look",
-    [lambda optimizer: optimizer.state, lambda optimizer: optimizer.state_dict(), copy.copy],
-)
+@pytest.mark.parametrize("look", [lambda optimizer: optimizer.state, copy.copy])
 def test_state_is_checked_from_the_first_look_on(run, look):
     assert not run.steps(4)
     look(run.optimizer)
     gc.collect(0)
     assert run.steps(4)
     run.check()
+
+
+def test_a_state_dict_follows_the_steps_and_leaves_the_state_private(run):
+    run.steps(2)
+    saved = run.optimizer.state_dict()
+    assert not run.steps(4)
+    run.optimizer.load_state_dict(saved)
+    assert not run.steps(4)
+    assert_same_bits(saved["state"][0], run.optimizer.state[run.params[0]])
+    run.check()
+
+
+def test_nothing_done_to_a_state_dict_moves_the_state(run):
+    run.steps(4)
+    saved = run.optimizer.state_dict()["state"]
+    with pytest.raises(RuntimeError, match="not resizable"):
+        saved[0]["exp_avg"].untyped_storage().resize_(0)
+    saved[0]["exp_avg"].t_()
+    saved[0]["exp_avg_sq"].data = torch.empty(0)
+    saved[1]["exp_avg"].share_memory_()
+    saved[1].clear()
+    assert not run.steps(4)
+    run.check()
+
+
+def test_the_state_can_be_freed_once_no_state_dict_would_dangle(run):
+    run.steps(2)
+    kept = run.optimizer.state_dict()["state"][0]["exp_avg"][1:]
+    state = run.optimizer.state[run.params[0]]
+    state["exp_avg_sq"].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        state["exp_avg"].untyped_storage().resize_(0)
+    assert kept.data_ptr() == state["exp_avg"][1:].data_ptr()
+
+
+@pytest.mark.skipif(not versions.torch_at_least("2.1"), reason="torch 2.0 offers no way")
+@pytest.mark.parametrize("before", [1, 4])
+def test_autograd_notices_a_step_on_a_state_dicts_tensor(run, before):
+    run.steps(before)
+    moment = run.optimizer.state_dict()["state"][0]["exp_avg"]
+    stale = (torch.ones_like(moment, requires_grad=True) * moment).sum()
+    run.steps(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.skipif(not versions.torch_at_least("2.1"), reason="torch 2.0 has no such hooks")
+def test_a_hook_of_state_dict_gets_the_state_itself(run):
+    run.steps(2)
+    run.optimizer.register_state_dict_pre_hook(lambda optimizer: optimizer.state.clear())
+    run.optimizer.state_dict()
+    assert not run.optimizer.state
 
 
 def test_loading_into_a_fresh_optimizer_leaves_its_state_private(run):
