@@ -152,7 +152,7 @@ def panels_table() -> Rows:
     ]
     for *values, batch in [usual, *others]:
         with (
-            mock.patch.multiple(newton_schulz, **dict(zip(names, values, strict=True))),
+            mock.patch.dict(vars(newton_schulz), zip(names, values, strict=True)),
             mock.patch.object(matrix_batches, "BATCH_ELEMENTS", batch),
         ):
             times = [race(hidden_matrices(model), BF16, [optim.Muon], 0)[0] for model in MODELS]
