@@ -24,6 +24,10 @@ Argument = tuple[str | int, ...]
 
 ALWAYS = const(True, torch.bool)
 
+# From seven axes on, Triton 3.6 finds an address too long to compute again in each load's layout,
+# and passes it through shared memory. Its own division counts as one operation there.
+_MOST_AXES_BY_RECIPROCAL = 5
+
 
 class Reach(enum.IntFlag):
     """The kinds of axis along which a value changes."""
@@ -286,7 +290,9 @@ class Addresser:
         width = self.tile.vector if self._is_vectorised(level) else 1
         # Triton follows vectors through its own division, and must be told of them after ours.
         # That is safe for rows, which `move_to` lays out. Lanes are in each kernel's own order.
-        if self.spec.wide or not self.spec.tl_reduce or (width > 1 and level is not Reach.ROW):
+        can_hint = width == 1 or (level is Reach.ROW and shape_of(index).rows >= width)
+        is_short = len(self._axes[level]) <= _MOST_AXES_BY_RECIPROCAL
+        if self.spec.wide or not (self.spec.tl_reduce and can_hint and is_short):
             return apply(Op.REST, index, size), apply(Op.QUOTIENT, index, size)
         reciprocal = self.argument(("reciprocal", axis), f"reciprocal{axis}", torch.int64)
         outer, shape = division.quotient(self.writer, index, size, reciprocal), shape_of(index)

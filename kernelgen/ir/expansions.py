@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -139,7 +139,7 @@ def softplus(x: Node, beta: Node, threshold: Node) -> Node:
 def exp_by_exp2(x: Node) -> Node:
     """A constant factor of `x` joins that of the change of base, where that rounds no more."""
     scale = math.log2(math.e)
-    if x.op is Op.MUL and x.args[1].op is Op.CONST and x.args[1].value in (-1, 2):
+    if x.op is Op.MUL and x.args[1].op is Op.CONST and x.args[1].value in (-1, -0.5, 2):
         x, scale = x.args[0], scale * x.args[1].value
     return apply(Op.FLUSHED_EXP2, x * scale)
 
@@ -175,9 +175,8 @@ def fast_normal_cdf(x: Node) -> Node:
     return _with_sign_of(x, 0.5 - tail) + 0.5
 
 
-def normal_density(x: Node, how: Hashable) -> Node:
-    """`how` is the detail of its exponential."""
-    return apply(Op.EXP, x * x * -0.5, detail=how) * (1 / math.sqrt(2 * math.pi))
+def normal_density(x: Node, fast: bool) -> Node:
+    return apply(Op.FLUSHED_EXP if fast else Op.EXP, x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
 def gelu_logit(x: Node) -> Node:

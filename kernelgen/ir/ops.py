@@ -82,6 +82,11 @@ def _like(y: Node, op: Op, *operands: Node) -> Node:
     return apply(op, *operands, detail=y.detail)
 
 
+def _density(y: Node, x: Node) -> Node:
+    """The normal distribution's at `x`, approximated if `y` is."""
+    return ex.normal_density(x, fast=y.detail is APPROXIMATE)
+
+
 def _like_torch(name: str, triton: Form, derivative: Derivative, typing: Typing) -> OpInfo:
     """An operation that has this name in torch and in ATen."""
     return OpInfo(triton, getattr(torch, name), derivative, typing, aten=(name,))
@@ -438,7 +443,7 @@ TABLE: dict[Op, OpInfo] = {
     Op.NORMAL_CDF: OpInfo(
         ex.normal_cdf,
         torch.special.ndtr,
-        lambda g, y, x: [g * ex.normal_density(x, y.detail)],
+        lambda g, y, x: [g * _density(y, x)],
         FLOAT,
         fast_approx=ex.fast_normal_cdf,
     ),
@@ -544,7 +549,7 @@ TABLE: dict[Op, OpInfo] = {
     Op.GELU: OpInfo(
         lambda x: x * ex.normal_cdf(x),
         F.gelu,
-        lambda g, y, x: [g * (_like(y, Op.NORMAL_CDF, x) + x * ex.normal_density(x, y.detail))],
+        lambda g, y, x: [g * (_like(y, Op.NORMAL_CDF, x) + x * _density(y, x))],
         FLOAT,
         fast_approx=lambda x: x * ex.fast_normal_cdf(x),
     ),
