@@ -116,10 +116,11 @@ def _generation(case: Case, module: backends.LoweredModule) -> dict[str, float]:
     def generate(options: Mapping[str, Any]) -> None:
         backends.generate(module, prompts, count, **options).tokens()
 
-    loops = {name: functools.partial(generate, options) for name, options in _SAMPLING.items()}
+    loops: dict[str, Callable[[], None]] = {"bare": bare}
+    loops |= {name: functools.partial(generate, options) for name, options in _SAMPLING.items()}
     return {
         name: timing.wall_microseconds(loop, calls=1, runs=3) / count / 1e3
-        for name, loop in {"bare": bare, **loops}.items()
+        for name, loop in loops.items()
     }
 
 

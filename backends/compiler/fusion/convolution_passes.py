@@ -1,9 +1,7 @@
-"""Rewrites of a lowered program's convolutions, batch norms and pools."""
+"""Rewrites of a lowered program's convolutions and batch norms."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import operator
 from typing import Any
@@ -22,7 +20,6 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 # The 16-bit elements in a 16-byte vector, which is what tensor cores read.
 _VECTOR = 8
-_MAX_WINDOW = 9
 
 
 def fold_batch_norms(graph: Graph, weights: DerivedWeights) -> None:
@@ -69,41 +66,6 @@ def add_height(graph: Graph) -> None:
     normalize.remove_unused(graph)
 
 
-def unroll_max_pools(graph: Graph) -> None:
-    """Makes each small pool a maximum of slices, where torch's kernel also writes int64 indices.
-
-    A bias and a ReLU before it move after it, and so join its kernel.
-    """
-    for node in graph.find_nodes(op="call_function", target=aten.max_pool2d.default):
-        x, window, stride, padding, dilation, ceil_mode = export.named_arguments(node).values()
-        window, stride, padding, dilation = map(
-            _pair, (window, stride or window, padding, dilation)
-        )
-        result = node.meta["val"]
-        fixed = all(isinstance(n, int) for n in (*result.shape[-2:], *window, *stride, *padding))
-        if ceil_mode or not fixed or not result.is_floating_point():
-            continue
-        if not 1 < math.prod(window) <= _MAX_WINDOW:
-            continue
-        add, slices, later = Builder(node), [], list[Node]()
-        while len(x.users) == 1 and _keeps_order(x):
-            x, later = x.args[0], [x, *later]
-        if any(padding):
-            x = add(aten.constant_pad_nd.default, x, [padding[d] for d in (1, 1, 0, 0)], -math.inf)
-        for place in itertools.product(*map(range, window)):
-            piece = x
-            for dim in (-2, -1):
-                start = place[dim] * dilation[dim]
-                end = start + (result.shape[dim] - 1) * stride[dim] + 1
-                piece = add(aten.slice.Tensor, piece, dim, start, end, stride[dim])
-            slices.append(piece)
-        pooled = functools.reduce(functools.partial(add, aten.maximum.default), slices)
-        for step in later:
-            pooled = add(step.target, pooled, *step.args[1:])
-        node.replace_all_uses_with(pooled)
-    normalize.remove_unused(graph)
-
-
 def use_channels_last(graph: Graph, weights: DerivedWeights) -> None:
     """Hands 2-D convolutions the layout that tensor cores read, and keeps it between them.
 
@@ -138,12 +100,6 @@ def _parameters(node: Node) -> tuple[Any, ...]:
     values = export.named_arguments(node)
     batched = values["input"].meta["val"].dim() == values["weight"].meta["val"].dim()
     return (values["weight"], values["bias"]) if batched and not values.get("transposed") else ()
-
-
-def _keeps_order(node: Node) -> bool:
-    """Whether `node` is a ReLU, or the addition of a convolution's bias."""
-    is_bias = node.target is aten.add.Tensor and "stands_for" in node.meta
-    return is_bias or node.target is aten.relu.default
 
 
 def _pair(sizes: Any) -> list[Any]:

@@ -101,7 +101,6 @@ def _derive_weights(
     convolution_passes.fold_batch_norms(graph, weights)
     convolution_passes.add_height(graph)
     convolution_passes.use_channels_last(graph, weights)
-    convolution_passes.unroll_max_pools(graph)
     attention_operands.expand_repeats(graph)
     attention_operands.read_in_place(graph)
     attention_operands.shrink_biases(graph)

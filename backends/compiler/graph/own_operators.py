@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from truefold.kernelgen.ir.selection import DRAW_SETTINGS
@@ -13,4 +15,4 @@ def _sample(logits: Tensor, seed: Tensor, *given: Tensor | None) -> Tensor:
     return sampling.in_torch(logits, settings, seed)
 
 
-IN_ATEN = {"truefold.sample.default": _sample}
+IN_ATEN: dict[str, Callable[..., Tensor]] = {"truefold.sample.default": _sample}
