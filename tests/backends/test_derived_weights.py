@@ -112,12 +112,20 @@ def test_attention_reads_its_operands_where_they_lie(kernel_device, factor, laun
             x.unflatten(-1, (2, 8)).transpose(1, 2).contiguous()
             for x in (rows[0] * factor, *rows[1:])
         )
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2).sort(-1)[0]
 
     inputs = [torch.randn(2, 12, 16) for _ in range(3)]
     module = fused(attend, *inputs)
     assert kernels(module) == launches
     check(module, attend, *inputs)
+
+
+def test_attention_that_is_a_result_keeps_its_strides(kernel_device):
+    def attend(x):
+        return F.scaled_dot_product_attention(*[x.transpose(1, 2).contiguous()] * 3)
+
+    x = torch.randn(2, 12, 2, 8, device=kernel_device)
+    assert fused(attend, x)(x).stride() == attend(x).stride()
 
 
 @pytest.mark.parametrize("rows", [1, 3])
