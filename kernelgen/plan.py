@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.kernelgen.emit.expanding import Expander, flags_in_force
-from truefold.kernelgen.families import column_sums, passes, rows, scans, selection
+from truefold.kernelgen.families import column_sums, passes, reloads, rows, scans, selection
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import Computation
@@ -23,6 +23,7 @@ Family = Callable[[Computation, int], Plan | None]
 FAMILIES: tuple[Family, ...] = (
     lambda computation, processors: scans.plan(computation, processors, make_plan),
     column_sums.plan,
+    lambda computation, processors: reloads.plan(computation, processors, make_plan),
 )
 
 

@@ -20,7 +20,7 @@ from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.generated import Generated, finish_sweep
 from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier
 from truefold.kernelgen.ir.computation import Store, roots_of
-from truefold.kernelgen.ir.expression import Node, apply, cast, const
+from truefold.kernelgen.ir.expression import Node, apply, cast, const, where
 from truefold.kernelgen.ir.monoids import State
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, stages
@@ -69,7 +69,7 @@ class RowKernel:
         lifted = [arg for fold in folds for arg in fold.args]
         self._prepare(lifted, self._early_stores, "" if self.is_last_sweep(folds) else "evict_last")
         # With one reduced axis, a later block holds later logical indices.
-        in_order = self._spec.reduced <= 1
+        in_order = self._spec.reduced <= 1 and not tile.descending
         if tile.looped:
             shape = Shape(tile.rows, tile.lanes)
             runs = {fold: [folder.start(fold.detail.reduction, shape)] for fold in folds}
@@ -134,6 +134,10 @@ class RowKernel:
         self._per_split = True
         return self._at.program_id("split", 1)
 
+    @property
+    def _splits(self) -> Node:
+        return self._at.argument(("splits",), "splits")
+
     @functools.cached_property
     def _peeled(self) -> tuple[Node, Node]:
         return self._at.peel()
@@ -166,7 +170,7 @@ class RowKernel:
         tile, keep, dtype = self._tile, self._writer.keep, self._at.index_dtype
         self._at.arange(Shape(lanes=tile.lanes))
         step, start, end = tile.lanes * tile.unroll, const(0, dtype), self._end
-        if tile.split:
+        if tile.split and not tile.descending:
             chunk = self._at.argument(("steps",), "steps_in_split") * step
             start = keep("start", self._split * chunk)
             # A peeled row's middle can end before its last split starts.
@@ -174,16 +178,29 @@ class RowKernel:
         else:
             todo = end
         done, tail = _ZERO, max(1, tile.unroll // 2)
-        if tile.unroll > 1:
-            steps = keep("steps", cast(apply(Op.QUOTIENT, todo, step), torch.int32))
-            with self._writer.loop("step", _ZERO, steps) as counter:
-                first = keep("first", start + cast(counter, dtype) * step)
-                yield [self._block(first + i * tile.lanes, None) for i in range(tile.unroll)]
-            done = steps * 2
         span = tail * tile.lanes
         halves = cast(apply(Op.QUOTIENT, todo + (span - 1), span), torch.int32)
+        if tile.unroll > 1:
+            steps = keep("steps", cast(apply(Op.QUOTIENT, todo, step), torch.int32))
+            for number in self._descending(steps) if tile.descending else self._ascending(steps):
+                first = keep("first", start + cast(number, dtype) * step)
+                yield [self._block(first + i * tile.lanes, None) for i in range(tile.unroll)]
+            done = steps * 2
+        if tile.descending:
+            # The last split has the fewest steps, so it takes the rest.
+            halves = where((self._split + 1).eq(self._splits), halves, done)
         with self._writer.loop("rest", done, halves) as counter:
             first = keep("first", start + cast(counter, dtype) * span)
             yield [
                 self._block(first + i * tile.lanes, end if span > 1 else None) for i in range(tail)
             ]
+
+    def _ascending(self, steps: Node) -> Iterator[Node]:
+        with self._writer.loop("step", _ZERO, steps) as counter:
+            yield counter
+
+    def _descending(self, steps: Node) -> Iterator[Node]:
+        split, splits = (cast(each, torch.int32) for each in (self._split, self._splits))
+        last = self._writer.keep("last_step", steps - 1 - split)
+        with self._writer.loop("turn", _ZERO, apply(Op.QUOTIENT, last + splits, splits)) as turn:
+            yield last - turn * splits

@@ -23,6 +23,10 @@ _SHORT_ROW = 512
 _MAX_SPLITS = 2048
 # About the row that one program walks in the time that a second launch takes.
 _ONE_LAUNCH = 32768
+# What a second kernel still finds in the L2 cache, each half of which has its own copy of a line.
+_CACHED_BYTES = 24 << 20
+# As many splits as each program of a second sweep merges in less time than another launch takes.
+_FEW_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Workload:
         lane_by_lane: Some fold must meet a block's lanes one at a time, so they should be few.
         crosswise: An output has its neighbours in different rows, where the leader has not.
         element_nodes: The size of the expression that is stored for each element.
+        loads: How many values are loaded for each element, beside those that all rows share.
+        read_again: These are the folds of a computation whose second sweep is planned apart.
     """
 
     stages: int
@@ -44,6 +50,8 @@ class Workload:
     lane_by_lane: bool
     crosswise: bool
     element_nodes: int
+    loads: int
+    read_again: bool = False
 
     @property
     def sweeps(self) -> int:
@@ -85,6 +93,38 @@ def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
     if layout.length <= _SHORT_ROW:
         return _short_rows(layout, work), 1
     return _long_rows(layout, work, processors)
+
+
+def sweeps_apart(layout: Layout, work: Workload, processors: int) -> bool:
+    """Whether the folds, the merging of their splits and the stores are best three kernels.
+
+    Each then has its own tile, and no program merges what another does.
+    """
+    if not _is_batch_norm(layout, work) or layout.rows > 64 * processors:
+        return False
+    cached = layout.rows * layout.length * layout.item_bytes * work.loads <= _CACHED_BYTES
+    return not cached or (layout.rows < 256 and layout.length > 256 * _FEW_SPLITS)
+
+
+def _is_batch_norm(layout: Layout, work: Workload) -> bool:
+    """Two sweeps down long columns, with more for a thread to hold than a softmax has."""
+    return (
+        work.stages == 1
+        and (work.stores_elements or work.read_again)
+        and (work.is_heavy or work.loads > 1 or work.read_again)
+        and not work.lane_by_lane
+        and _has_wide_columns(layout)
+    )
+
+
+def _has_wide_columns(layout: Layout) -> bool:
+    return (
+        not layout.serial
+        and layout.across_rows(layout.leader)
+        and layout.length > 512
+        and vector_width(layout, True) > 1
+        and not layout.known(layout.kept[0].size < 32)
+    )
 
 
 def _unrolled(layout: Layout) -> Tile:
@@ -203,6 +243,18 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         return Tile(row_block(layout, 64), 4, 4 if layout.length <= 16 else 8, 4, vector, True), 1
     if len(layout.kept) > 1 and layout.known(layout.kept[0].size < 32) and layout.length > 32:
         return _narrow_columns(layout, work, processors, vector)
+    if _is_batch_norm(layout, work):
+        return _batch_norm(layout, work, processors, vector)
+    if not work.stages and _has_wide_columns(layout):
+        # Short programs, so that memory is walked in order. Each loads its rows' values once.
+        unroll = 4 if work.loads <= 2 else 2
+        tile = Tile(64, 2 * vector, unroll, 4, vector, across_rows=True, looped=True, split=True)
+        return tile, 16 * _MAX_SPLITS if layout.length > 1 << 22 else ceil_div(layout.length, 128)
+    small = layout.known(layout.rows <= 64 * processors) and 32 < layout.length <= 512
+    if small and work.stages and not work.stores_elements and vector > 1:
+        # Partial sums, say. All the time is latency, so each sector's column is loaded at once.
+        rows, unroll = 32 // layout.item_bytes, power_of_two(layout.length, 256) // 64
+        return Tile(row_block(layout, rows), 64, unroll, 4, vector, across_rows=True), 1
     if work.sweeps > 1 and vector > 1 and layout.length <= 256:
         # Few enough rows that the second sweep finds them in the cache.
         warps = 4 if layout.item_bytes < 4 or layout.length <= 64 else 8
@@ -220,7 +272,7 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows
     # Eight copies of an activation's gradient, beside its bias's sum, take all the registers.
-    unroll = 2 if work.sweeps == 1 and work.element_nodes > 20 else 8
+    unroll = 2 if work.sweeps == 1 and work.element_nodes > 20 else _unroll(work)
     tile = Tile(rows, lanes, unroll, warps, vector, across_rows=True, looped=True)
     # As many warps as a multiprocessor holds at once, which the state's registers limit.
     resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
@@ -228,6 +280,26 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         # In the second sweep each program merges all the splits of its rows, so they must be few.
         resident = 16 if layout.known(layout.rows <= 2048) else resident
     return _split(tile, layout, work, resident // warps * processors)
+
+
+def _batch_norm(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:
+    """Two programs to a multiprocessor, which all start at once whatever their registers."""
+    per_thread = min(vector, 4)
+    unroll = (
+        8 if work.loads == 1 or (work.read_again and work.loads <= 3 and not work.is_heavy) else 4
+    )
+    tile = Tile(64, 4 * per_thread, unroll, 8, vector, across_rows=True, looped=True)
+    splits = 2 * processors // ceil_div(layout.rows, tile.rows)
+    if splits < 2:
+        return tile, 1
+    if work.read_again:
+        return dataclasses.replace(tile, split=True, descending=True), splits
+    return dataclasses.replace(tile, split=True), _FEW_SPLITS if splits > _FEW_SPLITS else splits
+
+
+def _unroll(work: Workload) -> int:
+    """Up to eight loads in flight for each thread."""
+    return max(2, UNROLLED // power_of_two(work.loads))
 
 
 def _narrow_columns(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:
@@ -261,7 +333,9 @@ def _split(tile: Tile, layout: Layout, work: Workload, programs: int) -> Choice:
 
 def vector_width(layout: Layout, across_rows: bool, widths: tuple[int, ...] = ()) -> int:
     """The first of `widths` that the leader allows: by default a whole vector, then half."""
-    axes, full = layout.kept if across_rows else layout.reduced, _VECTOR_BYTES // layout.item_bytes
+    axes = layout.kept if across_rows else layout.reduced
+    # With eight neighbours to a thread, each fp32 instruction would move halves of sectors.
+    full = _VECTOR_BYTES // max(layout.item_bytes, min(layout.widest_bytes, 4))
     for width in widths or (full, full // 2):
         if axes and layout.allows_vectors(layout.leader, axes[0], width):
             return width

@@ -29,6 +29,8 @@ class Tile:
             scan that is not `looped`, they leave them for each other.
         peel: If not 0, rows start unaligned. Their ragged ends are taken apart from a middle
             that starts at a multiple of this many elements.
+        descending: The splits take turns at a row's steps, from its end to its start. The kernel
+            before has left the end in the L2 cache, and the one after will find the start there.
     """
 
     rows: int
@@ -40,9 +42,12 @@ class Tile:
     looped: bool = False
     split: bool = False
     peel: int = 0
+    descending: bool = False
 
     def merging(self, lane_by_lane: bool) -> Tile:
         """The tile of a kernel that only merges partial states. Its time is all latency."""
+        if self.descending:  # It has hundreds of splits.
+            return replace(self, rows=4, lanes=256, unroll=1, warps=8, vector=1, descending=False)
         rows = max(1, self.rows // 8) if self.rows > 16 else 1
         lanes = self.lanes if lane_by_lane else 512 // rows
         return replace(self, rows=rows, lanes=lanes, unroll=1, warps=4, vector=1, peel=0)

@@ -31,6 +31,7 @@ class Layout:
     Attributes:
         leader: The access that moves the most memory, and so decides the order.
         item_bytes: The size of the leader's elements.
+        widest_bytes: That of the widest elements among the accesses that move as it does.
         aligned: Whether each access starts at a multiple of 16 bytes, or an iota at zero.
         wide: Whether some offset needs 64 bits.
     """
@@ -40,6 +41,7 @@ class Layout:
     serial: tuple[Axis, ...]
     leader: int
     item_bytes: int
+    widest_bytes: int
     aligned: tuple[bool, ...]
     wide: bool
     known: Known
@@ -88,11 +90,13 @@ def lay_out(computation: Computation, ordered_by: int | None = None) -> Layout:
     }
     specs = [None if a.buffer is None else computation.spec(a.buffer) for a in accesses]
     item_bytes = [ITEM_BYTES[spec.dtype] if spec else 0 for spec in specs]
+    still = {
+        number: [known(axis.strides[number] == 0) for axis in axes.values()]
+        for number, spec in enumerate(specs)
+        if spec
+    }
     # Among equals the first is an input, and reading in order matters most.
-    leader = min(
-        (number for number, spec in enumerate(specs) if spec),
-        key=lambda number: sum(known(axis.strides[number] == 0) for axis in axes.values()),
-    )
+    leader = min(still, key=lambda number: sum(still[number]))
     serial = (axes.pop(computation.serial),) if computation.serial is not None else ()
     reduced = [axes.pop(number) for number in computation.reduced if number in axes]
     spans = [math.prod(computation.sizes[number] for number in axes), computation.length]
@@ -103,6 +107,7 @@ def lay_out(computation: Computation, ordered_by: int | None = None) -> Layout:
         serial=serial,
         leader=leader,
         item_bytes=item_bytes[leader],
+        widest_bytes=max(item_bytes[each] for each in still if still[each] == still[leader]),
         aligned=tuple(
             spec.aligned and known(access.offset * size % 16 == 0)
             if spec
