@@ -182,6 +182,13 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
     peel = full if dense and vector_width(layout, False, (full,)) == 1 else 0
     vector = peel or vector_width(layout, False)
+    # A 16-bit fold that is not light is bound by instructions, so padding and warps cost time.
+    costly = vector == 8 and work.sweeps == 1 and not work.is_light
+    if costly and 1024 < layout.length <= 4096 and layout.known(layout.rows >= 64 * processors):
+        warps = 1 if layout.length <= 2048 else 2
+        unroll = next(n for n in range(5, 9) if layout.length <= n * 256 * warps)
+        if peel or unroll < 8:
+            return Tile(1, 256 * warps, unroll, warps, vector, peel=peel), 1
     if layout.length <= (16384 if work.sweeps > 1 else 4096 if work.is_heavy else 2048):
         return _whole_rows(layout, work, processors, vector, peel), 1
     return _looped(layout, work, processors, vector, peel)
