@@ -273,7 +273,7 @@ class Addresser:
 
     def _is_vectorised(self, level: Reach) -> bool:
         along = Reach.ROW if self.tile.across_rows else Reach.LANE
-        return level is along and not self.tile.peel
+        return (level is along or self.tile.both_ways) and not self.tile.peel
 
     def _indices(self, place: Place) -> list[tuple[int, Node]]:
         """The flat index of `place`, taken apart along its axes."""

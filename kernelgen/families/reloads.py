@@ -98,7 +98,8 @@ def _can_be_read(computation: Computation, store: Store) -> bool:
     """Whether `store` keeps a computed value, at every point and with no rounding."""
     value, dtype = store.value, computation.spec(_buffer(computation, store)).dtype
     plain = not store.address_nodes and not store.accumulate and _is_alone(computation, store)
-    return plain and value.op is not Op.LOAD and convert(value, dtype) is value
+    computed = bool(value.args) and value.op is not Op.LOAD
+    return plain and computed and convert(value, dtype) is value
 
 
 def _load(computation: Computation, store: Store) -> Node:

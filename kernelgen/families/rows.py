@@ -21,6 +21,9 @@ from truefold.kernelgen.tiling.operands import spec_of
 
 def plan(computation: Computation, processors: int) -> Plan:
     layout = lay_out(computation)
+    if axes := _transposed_axes(computation, layout):
+        computation = replace(computation, reduced=axes)
+        layout = lay_out(computation)
     work = _workload(computation, layout)
     if not sweeps_apart(layout, work, processors):
         return _plan(computation, layout, work, processors)
@@ -41,6 +44,17 @@ def _plan(computation: Computation, layout: Layout, work: Workload, processors: 
         grid = (ceil_div(layout.rows, kernel.rows), named["splits"] if kernel.per_split else 1, 1)
         launches.append(launch_of(kernel, grid, computation, layout, named, offsets))
     return Plan(tile.schedule, tuple(computation.outputs), offsets[-1], tuple(launches))
+
+
+def _transposed_axes(computation: Computation, layout: Layout) -> tuple[int, ...]:
+    """The leader's innermost axes, if pointwise work transposes. Its tile then needs lanes too."""
+    if layout.reduced or layout.serial or len(layout.kept) < 2:
+        return ()
+    if not (need_no_fold(computation.stores) and layout.transposes(*layout.kept[:2])):
+        return ()
+    strides, known = computation.accesses[layout.leader].strides, layout.known
+    moving = sorted(computation.real(computation.moving(strides)))
+    return tuple(axis for axis in moving if known(strides[axis] < layout.kept[0].size))
 
 
 def _workload(computation: Computation, layout: Layout) -> Workload:

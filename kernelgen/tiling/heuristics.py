@@ -21,6 +21,7 @@ _LINE_BYTES = 128
 UNROLLED = 8
 _SHORT_ROW = 512
 _MAX_SPLITS = 2048
+_GRID_HEIGHT = 65535
 # About the row that one program walks in the time that a second launch takes.
 _ONE_LAUNCH = 32768
 # What a second kernel still finds in the L2 cache, each half of which has its own copy of a line.
@@ -88,6 +89,8 @@ def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
     if work.lane_by_lane and layout.length > 128:
         tile = Tile(row_block(layout, 16), 32, 4, 4, vector_width(layout, False), looped=True)
         return _split(tile, layout, work, 8 * processors)
+    if not work.stages and layout.kept and layout.transposes(layout.reduced[0], layout.kept[0]):
+        return _square(layout)
     if work.crosswise:
         return _transposing(layout, work, processors)
     if layout.length <= _SHORT_ROW:
@@ -177,6 +180,20 @@ def _transposing(layout: Layout, work: Workload, processors: int) -> Choice:
     return Tile(rows, block // unroll, unroll, 8 if block == 256 else 4, min(vector, 8)), 1
 
 
+def _square(layout: Layout) -> Choice:
+    """A transposing copy, with whatever pointwise work is fused to it."""
+    vector = vector_width(layout, False)
+    while vector > 1 and not layout.known(layout.kept[0].size % vector == 0):
+        vector //= 2
+    tile = Tile(64, 64, 1, 8, vector, looped=True, split=True, both_ways=True)
+    return tile, _short_programs(layout, 64)
+
+
+def _short_programs(layout: Layout, length: int) -> int:
+    """The splits that give each program this much of a row, as far as a grid has room."""
+    return min(ceil_div(layout.length, length), _GRID_HEIGHT)
+
+
 def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     full = _VECTOR_BYTES // layout.item_bytes
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
@@ -253,12 +270,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     if _is_batch_norm(layout, work):
         return _batch_norm(layout, work, processors, vector)
     if not work.stages and _has_wide_columns(layout):
-        # Short programs, so that memory is walked in order. Each loads its rows' values once.
-        unroll = 4 if work.loads <= 2 else 2
-        tile = Tile(64, 2 * vector, unroll, 4, vector, across_rows=True, looped=True, split=True)
-        return tile, 16 * _MAX_SPLITS if layout.length > 1 << 22 else ceil_div(layout.length, 128)
-    small = layout.known(layout.rows <= 64 * processors) and 32 < layout.length <= 512
-    if small and work.stages and not work.stores_elements and vector > 1:
+        return _column_stores(layout, work, vector)
+    only_folds = work.stages and not work.stores_elements and vector > 1
+    if only_folds and layout.known(layout.rows <= 64 * processors) and 32 < layout.length <= 512:
         # Partial sums, say. All the time is latency, so each sector's column is loaded at once.
         rows, unroll = 32 // layout.item_bytes, power_of_two(layout.length, 256) // 64
         return Tile(row_block(layout, rows), 64, unroll, 4, vector, across_rows=True), 1
@@ -278,8 +292,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         return _split(tile, layout, work, 4 * processors)
     warps = 16 if rows < 32 else 4 if work.sweeps == 1 and vector > 1 else 8
     lanes = 32 * warps * per_thread // rows
-    # Eight copies of an activation's gradient, beside its bias's sum, take all the registers.
-    unroll = 2 if work.sweeps == 1 and work.element_nodes > 20 else _unroll(work)
+    # Eight copies of several loads, or of an activation's gradient, take all the registers.
+    crowded = work.loads > 2 or (work.sweeps == 1 and work.element_nodes > 20)
+    unroll = 2 if crowded else 4 if work.loads == 2 else 8
     tile = Tile(rows, lanes, unroll, warps, vector, across_rows=True, looped=True)
     # As many warps as a multiprocessor holds at once, which the state's registers limit.
     resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
@@ -290,23 +305,28 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
 
 
 def _batch_norm(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:
-    """Two programs to a multiprocessor, which all start at once whatever their registers."""
-    per_thread = min(vector, 4)
-    unroll = (
-        8 if work.loads == 1 or (work.read_again and work.loads <= 3 and not work.is_heavy) else 4
+    """Two programs to a multiprocessor, so that all start at once with up to 128 registers."""
+    rows = row_block(layout, 64)
+    crowding = work.loads * (2 if work.is_heavy or work.stores_elements else 1)
+    unroll = 8 if crowding <= 3 else 4 if crowding <= 6 else 2
+    tile = Tile(
+        rows, 256 * min(vector, 4) // rows, unroll, 8, vector, across_rows=True, looped=True
     )
-    tile = Tile(64, 4 * per_thread, unroll, 8, vector, across_rows=True, looped=True)
-    splits = 2 * processors // ceil_div(layout.rows, tile.rows)
+    splits = 2 * processors // ceil_div(layout.rows, rows)
     if splits < 2:
         return tile, 1
     if work.read_again:
         return dataclasses.replace(tile, split=True, descending=True), splits
-    return dataclasses.replace(tile, split=True), _FEW_SPLITS if splits > _FEW_SPLITS else splits
+    return dataclasses.replace(tile, split=True), min(splits, _FEW_SPLITS)
 
 
-def _unroll(work: Workload) -> int:
-    """Up to eight loads in flight for each thread."""
-    return max(2, UNROLLED // power_of_two(work.loads))
+def _column_stores(layout: Layout, work: Workload, vector: int) -> Choice:
+    """Short programs, so that memory is walked in order. Each loads its rows' own values once."""
+    rows, unroll = row_block(layout, 64), 4 if work.loads <= 2 else 2
+    tile = Tile(
+        rows, 128 * vector // rows, unroll, 4, vector, across_rows=True, looped=True, split=True
+    )
+    return tile, _short_programs(layout, 8 * tile.lanes)
 
 
 def _narrow_columns(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:

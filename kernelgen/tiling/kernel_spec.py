@@ -31,6 +31,7 @@ class Tile:
             that starts at a multiple of this many elements.
         descending: The splits take turns at a row's steps, from its end to its start. The kernel
             before has left the end in the L2 cache, and the one after will find the start there.
+        both_ways: Some operands have their vectors along the rows, and some across them.
     """
 
     rows: int
@@ -43,6 +44,7 @@ class Tile:
     split: bool = False
     peel: int = 0
     descending: bool = False
+    both_ways: bool = False
 
     def merging(self, lane_by_lane: bool) -> Tile:
         """The tile of a kernel that only merges partial states. Its time is all latency."""

@@ -70,6 +70,16 @@ class Layout:
             return bool(self.kept)
         return _is_inner(self.kept[0].strides[access], self.reduced[0].strides[access], self.known)
 
+    def transposes(self, inner: Axis, outer: Axis) -> bool:
+        """Whether the leader runs along `inner` and another access along `outer`, both long."""
+        crossing = (
+            self.is_dense(access, outer) and self.moves(access, inner)
+            for access, aligned in enumerate(self.aligned)
+            if aligned
+        )
+        short = self.known(inner.size < 32) or self.known(outer.size < 32)
+        return not short and self.is_dense(self.leader, inner) and any(crossing)
+
     def allows_vectors(self, access: int, along: Axis, width: int) -> bool:
         """Whether `access` can move `width` neighbours along an axis in one aligned instruction."""
         others = [axis.strides[access] for axis in self.axes if axis is not along]

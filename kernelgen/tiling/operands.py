@@ -24,13 +24,14 @@ def spec_of(
 
 
 def _operands(computation: Computation, layout: Layout, tile: Tile) -> tuple[Operand, ...]:
-    vector_axes = layout.kept if tile.across_rows else layout.reduced
+    vector_axes = (layout.kept if tile.across_rows else layout.reduced)[:1]
+    vector_axes += layout.kept[:1] if tile.both_ways else ()
     operands = []
     for number, access in enumerate(computation.used_accesses()):
         vectors = (
             tile.vector > 1
             and not tile.peel
-            and layout.allows_vectors(number, vector_axes[0], tile.vector)
+            and any(layout.allows_vectors(number, axis, tile.vector) for axis in vector_axes)
         )
         other = StrideKind.VECTORS if vectors else StrideKind.ANY
         # Knowing that an outer stride is 1 gains nothing, and would make more kernels.

@@ -44,6 +44,11 @@ def norm(_, x, weight):
     return F.layer_norm(x, weight.shape, weight, weight)
 
 
+def batch_norm(_, x, weight):
+    variance, mean = torch.var_mean(x, 0)
+    return (x - mean) * variance.rsqrt() * weight
+
+
 def log_probs(labels, logits):
     return logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None]).mean()
 
@@ -61,6 +66,10 @@ COMPUTATIONS = {
     "embedding": lambda: traced(F.embedding, (8, 512), (1000, 768)),
     "log_probs": lambda: traced(log_probs, (4, 512), (4, 512, 1000)),
     "concatenation": lambda: traced(rotated, (), (4096, 64), gradient=False),
+    "transposition": lambda: traced(
+        lambda _, x: x.mT.contiguous(), (), (8, 96, 200), gradient=False
+    ),
+    "batch_norm": lambda: traced(batch_norm, (), (200704, 64), (64,), gradient=False),
     "narrow_norm": lambda: traced(norm, (), (8192, 768), (768,)),
     "wide_norm": lambda: traced(norm, (), (8192, 4096), (4096,)),
 }
