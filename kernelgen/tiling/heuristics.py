@@ -185,7 +185,7 @@ def _square(layout: Layout) -> Choice:
     vector = vector_width(layout, False)
     while vector > 1 and not layout.known(layout.kept[0].size % vector == 0):
         vector //= 2
-    tile = Tile(64, 64, 1, 8, vector, looped=True, split=True, both_ways=True)
+    tile = Tile(64, 64, 1, 8, vector, across_rows=True, looped=True, split=True, both_ways=True)
     return tile, _short_programs(layout, 64)
 
 

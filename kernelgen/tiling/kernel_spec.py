@@ -31,7 +31,7 @@ class Tile:
             that starts at a multiple of this many elements.
         descending: The splits take turns at a row's steps, from its end to its start. The kernel
             before has left the end in the L2 cache, and the one after will find the start there.
-        both_ways: Some operands have their vectors along the rows, and some across them.
+        both_ways: With `across_rows`, some operands have their vectors along the rows instead.
     """
 
     rows: int

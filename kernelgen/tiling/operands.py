@@ -25,7 +25,7 @@ def spec_of(
 
 def _operands(computation: Computation, layout: Layout, tile: Tile) -> tuple[Operand, ...]:
     vector_axes = (layout.kept if tile.across_rows else layout.reduced)[:1]
-    vector_axes += layout.kept[:1] if tile.both_ways else ()
+    vector_axes += layout.reduced[:1] if tile.both_ways else ()
     operands = []
     for number, access in enumerate(computation.used_accesses()):
         vectors = (
