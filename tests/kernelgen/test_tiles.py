@@ -1,5 +1,7 @@
 """Tiles that the rule keeps for particular work reach their kernel, and give torch's values."""
 
+import re
+
 import pytest
 import torch
 
@@ -41,5 +43,5 @@ def test_a_wide_store_narrows_the_vectors(kernel_device):
         randn((3, 768), kernel_device, torch.bfloat16),
         reductions.fuse(lambda x: x.float().softmax(1)),
     )
-    assert "length // 4 * 4" in reductions.explain(fused, x).source
+    assert re.search(r"length = .* \* 4\n", reductions.explain(fused, x).source)
     torch.testing.assert_close(on_kernel(fused, x), x.float().softmax(1))
