@@ -18,16 +18,11 @@ import torch
 from truefold.compat.torch_internals import tracing
 from truefold.compat.torch_internals.pytree import flatten, tree_map, unflatten
 from truefold.compat.torch_internals.tracing import StandIn, named_arguments, operator_name
-from truefold.kernelgen.aten import autograd_checks, cutting, lowering
+from truefold.kernelgen.aten import autograd_checks, cutting, eager_strides, lowering
 from truefold.kernelgen.aten.lazy import History, Lazy, Walk, marked, source
 from truefold.kernelgen.errors import NoKernel, NotFusable, TorchRejects
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.ir.opcodes import Op
-
-_COMPOSED_ON_META = (
-    *("div", "floor_divide", "logaddexp", "xlogy"),
-    *("logical_and", "logical_or", "logical_xor"),
-)
 
 _local = threading.local()
 
@@ -187,12 +182,16 @@ class Trace:
         results = [(tuple(each.shape), each.dtype) for each in metas]
         lazies = lowering.lower(operator, lazy_args, lazy_kwargs, results, name=name)
         tracked = name != "detach" and any(map(self._flows, operands))
+        if tracked and _counts_nonzeros(operator, args, kwargs):
+            raise NoKernel("a norm of order 0 leaves gradients undefined, where ours would be zero")
         if in_place:
             self._overwrite(operands[0], lazies[0], tracked)
             return args[0]
         if is_view:
             operands[0].aliased = True
-        metas[0] = _laid_out_as_in_eager(name, args, metas[0])
+        on_meta = [each.meta if isinstance(each, StandIn) else each for each in args]
+        if eager_strides.may_differ(operator, on_meta):
+            metas[0] = eager_strides.DECOMPOSITIONS[operator](*on_meta, **kwargs)
         made = [
             self._stand_in(meta if meta.shape == lazy.sizes else meta.reshape(lazy.sizes))
             for meta, lazy in zip(metas, lazies, strict=True)
@@ -295,14 +294,9 @@ def _results(name: str, run: Callable[[], Any]) -> Any:
         raise TorchRejects(f"torch rejects {name}: {error}") from None
 
 
-def _laid_out_as_in_eager(name: str, args: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
-    """On meta tensors these operators are made of others, which choose other strides."""
-    if name == "pow" and not isinstance(args[0], StandIn):
-        return result.contiguous()
-    if name in _COMPOSED_ON_META:
-        metas = [each.meta for each in args[:2] if isinstance(each, StandIn)]
-        return torch.empty_like(metas[0] == metas[-1], dtype=result.dtype)
-    return result
+def _counts_nonzeros(operator: Any, args: Any, kwargs: Any) -> bool:
+    order = {"linalg_vector_norm": "ord", "norm": "p"}.get(operator_name(operator))
+    return order is not None and named_arguments(operator, args, kwargs)[order] == 0
 
 
 def _meta(spec: TensorSpec) -> torch.Tensor:

@@ -38,6 +38,8 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> Tensor | None:
     """The input's gradient, from those of the results."""
     operation, call, sizes = ctx.operation, ctx.call, ctx.sizes
     x, *results = ctx.saved_tensors
+    if operation.name == "vector_norm" and call.parameter == 0:
+        return None  # As torch does for this count.
     if operation.scan:
         saved = results if x is None else [x, *results]
         return (
@@ -148,4 +150,5 @@ def _term(
     dim = None if len(dims) == len(sizes) else dims if operation.many_dims else dims[0]
     given = Arguments(dim, parameter=call.parameter if name == "vector_norm" else None)
     (found,) = through_torch(lambda x: operation.in_torch(x, given), [x], [True], [grad])
-    return torch.zeros_like(x) if found is None else found
+    assert found is not None
+    return found

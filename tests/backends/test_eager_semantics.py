@@ -142,3 +142,14 @@ def test_a_symbolic_size_that_is_one_is_broadcast(kernel_device, spread):
     )
     found = torch.compile(function, backend=dynamo.backend, dynamic=True)(a, b)
     assert found.tolist() == [[value] * 5 for value in (6, 18, 30, 42)]
+
+
+@pytest.mark.parametrize(
+    "function", [torch.floor_divide, torch.xlogy, torch.logical_and, lambda a, b: 2**b]
+)
+def test_strides_where_a_trace_has_others(run, function):
+    plain, transposed = torch.arange(1.0, 13).view(3, 4), torch.arange(1.0, 13).view(4, 3).t()
+    row = torch.arange(1.0, 5)
+    for pair in ((plain, transposed), (transposed, plain), (transposed, row), (row, transposed)):
+        found = run(lambda a, b: function(a, b), *pair)
+        torch.testing.assert_close(found, function(*pair), check_stride=True)

@@ -57,13 +57,14 @@ def test_torchs_errors_are_raised(kernel_device, function, dtype, message):
         reductions.fuse(function)(torch.ones(3, dtype=dtype, device=kernel_device))
 
 
-@pytest.mark.parametrize(
-    "function", [torch.floor_divide, torch.xlogy, torch.logical_and, lambda a, b: 2**b]
-)
-def test_strides_are_eagers_where_meta_tensors_have_others(kernel_device, function):
-    plain, transposed = (torch.ones(size, device=kernel_device) for size in ((3, 4), (4, 3)))
-    for pair in itertools.permutations([plain, transposed.t()]):
-        assert on_kernel(reductions.fuse(function), *pair).stride() == function(*pair).stride()
+def test_a_norm_of_order_zero_leaves_the_gradient_undefined(kernel_device):
+    def count(x):
+        return torch.linalg.vector_norm(x * 2, 0, -1)
+
+    x = torch.arange(6.0, device=kernel_device).view(2, 3)
+    assert gradients(count, x) == gradients(reductions.fuse(count), x) == (None,)
+    assert gradients(lambda x: on_kernel(reductions.vector_norm, x, 0, -1), x) == (None,)
+    assert on_kernel(reductions.fuse(count), x).tolist() == [2, 3]
 
 
 def test_the_mean_of_one_infinity_beside_its_variance(kernel_device):

@@ -16,6 +16,7 @@ from truefold.backends.compiler.errors import LoweringError, Problem
 from truefold.backends.compiler.graph import in_place, normalize
 from truefold.backends.runtime.format import aliasing
 from truefold.compat.torch_internals.graphs import export
+from truefold.kernelgen.aten import eager_strides
 
 aten = torch.ops.aten
 
@@ -80,7 +81,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     if not wrapped and not any(map(_needs_rewriting, nodes)):
         return program
     try:
-        return export.functionalize(program)  # type: ignore[no-any-return]
+        return export.functionalize(program, eager_strides.DECOMPOSITIONS)  # type: ignore[no-any-return]
     except AssertionError as error:
         constants = program.graph_signature.inputs_to_lifted_tensor_constants
         writers = [n for n in nodes if export.writes_arguments(n) and str(n.args[0]) in constants]
@@ -127,6 +128,9 @@ def home_device(values: Sequence[Any]) -> torch.device:
 def _needs_rewriting(node: Node) -> bool:
     if export.higher_order_name(node.target) == "wrap_with_autocast":
         return True
+    if node.target in eager_strides.DECOMPOSITIONS:
+        examples = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+        return eager_strides.may_differ(node.target, examples)
     return export.writes_arguments(node) and node.target is not aten.detach_.default
 
 

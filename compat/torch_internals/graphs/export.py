@@ -115,11 +115,11 @@ def is_random(target: object) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
-def functionalize(program: ExportedProgram) -> ExportedProgram:
-    """`program` with no in-place operation, and with nothing else decomposed that can stay."""
+def functionalize(program: ExportedProgram, decompositions: Mapping[Any, Any]) -> ExportedProgram:
+    """`program` with no in-place operation. Beyond `decompositions`, all stays that can."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
-        return program.run_decompositions({})
+        return program.run_decompositions(dict(decompositions))
 
 
 def user_inputs(program: ExportedProgram) -> list[Any]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from truefold.backends.compiler.jit.passes import dropout
-from truefold.compat.torch_internals.graphs import aot_autograd, export
+from truefold.compat.torch_internals.graphs import aot_autograd
+from truefold.kernelgen.aten import eager_strides
 
 aten = torch.ops.aten
 
@@ -24,11 +24,6 @@ _BY_TORCH = """
     tanh_backward threshold_backward tril triu
 """.split()  # noqa: SIM905
 
-_COMPOSED_WHEN_TRACED = (
-    *(aten.div.Tensor_mode, aten.floor_divide.default, aten.logaddexp.default, aten.xlogy.Tensor),
-    *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
-)
-
 _NONE, _MEAN = 0, 1  # at::Reduction
 
 
@@ -36,8 +31,7 @@ def table() -> aot_autograd.Decompositions:
     return aot_autograd.decompositions(_BY_TORCH) | {
         aten.native_dropout.default: dropout.forward,
         aten.native_dropout_backward.default: dropout.backward,
-        **{each: functools.partial(_laid_alike, each) for each in _COMPOSED_WHEN_TRACED},
-        aten.pow.Scalar: _power_of_a_number,
+        **eager_strides.DECOMPOSITIONS,
         aten.native_group_norm.default: _group_norm,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_forward.default: _nll_loss,
@@ -47,22 +41,6 @@ def table() -> aot_autograd.Decompositions:
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _laid_alike(operator: Any, a: Any, b: Any, **mode: Any) -> Any:
-    """Tracing gives these operators the strides of eager's only if their operands lie alike."""
-    if not all(isinstance(x, Tensor) and x.dim() > 1 for x in (a, b)):
-        return NotImplemented
-    if len({tuple(map(export.size_key, x.stride())) for x in (a, b)}) == 1:
-        return NotImplemented
-    alike = (aten.copy.default(torch.empty_like(a == b, dtype=x.dtype), x) for x in (a, b))
-    return operator(*alike, **mode)
-
-
-def _power_of_a_number(base: float, exponent: Tensor) -> Any:
-    """Eager's result is contiguous, and a traced one lies as the exponent does."""
-    dense = exponent.contiguous()
-    return NotImplemented if dense is exponent else aten.pow.Scalar(base, dense)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:

@@ -1,0 +1,49 @@
+"""Gives eager's strides to the operators that are composed of others when they are traced.
+
+Those others choose other strides, unless the operands lie alike. `fuse`, `lower` and torch.compile
+each trace with `DECOMPOSITIONS`, whose copies cost a kernel nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truefold.compat.torch_internals.graphs.export import size_key
+
+aten = torch.ops.aten
+
+_BINARY = (
+    *(aten.div.Tensor_mode, aten.floor_divide.default, aten.logaddexp.default, aten.xlogy.Tensor),
+    *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
+)
+
+
+def may_differ(operator: Any, args: Sequence[Any]) -> bool:
+    """Whether a trace of this call may have other strides than eager's result."""
+    if operator is aten.pow.Scalar:
+        return not args[1].is_contiguous()
+    if operator not in _BINARY or not all(isinstance(x, Tensor) for x in args[:2]):
+        return False
+    if all(x.is_contiguous() for x in args[:2]):
+        return False
+    return len({tuple(map(size_key, x.stride())) for x in args[:2]}) > 1
+
+
+def _as_in_eager(operator: Any, a: Any, b: Any, **mode: Any) -> Any:
+    if not may_differ(operator, (a, b)):
+        return NotImplemented
+    if operator is aten.pow.Scalar:  # Eager's result is contiguous, however the exponent lies.
+        return operator(a, b.contiguous())
+    values = operator(a.contiguous(), b.contiguous(), **mode)
+    # A comparison is traced whole, and so lies as any pointwise result does in eager.
+    return aten.copy.default(torch.empty_like(a == b, dtype=values.dtype), values)
+
+
+DECOMPOSITIONS = {
+    operator: functools.partial(_as_in_eager, operator) for operator in (*_BINARY, aten.pow.Scalar)
+}
