@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from truefold.backends.compiler.jit.writer import copy_into
 from truefold.backends.runtime.fusion.cuda_graphs import storage_address
 from truefold.compat.torch_internals.graphs import buffers
 
+# An input's number, and its offset in its storage.
+_Source = tuple[int, int]
+
 
 class Operands:
     """The inputs of a pass that is about to be recorded.
@@ -20,7 +24,6 @@ class Operands:
         addresses: For each input that is read where it lies, where that is.
         copies: For each other tensor on `device`, the buffer that it is copied to.
         numbers: The ints, which a recording holds as they were.
-        positions: For each storage, the first input over it, and that input's offset.
     """
 
     def __init__(self, inputs: list[Any], in_place: Collection[int], device: torch.device) -> None:
@@ -36,23 +39,27 @@ class Operands:
             }
         self.numbers = {i: x for i, x in enumerate(inputs) if not isinstance(x, Tensor)}
         self._values = [self.copies.get(index, x) for index, x in enumerate(inputs)]
-        self.positions = {
-            storage_address(x): (index, x.storage_offset())
-            for index in reversed(tensors)
-            for x in [self._values[index]]
-        }
-        self.device = device
+        self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, _Source]
+        self._sources, self.device = weakref.WeakKeyDictionary(), device
 
-    def take(self) -> list[Any]:
+    def take(self, stand_in: Callable[[Any], Any] = lambda value: value) -> list[Any]:
         """What to record the pass with. It is given once, so that no tensor is kept alive here."""
-        values, self._values = self._values, []
+        values, self._values = list(map(stand_in, self._values)), []
+        for index, x in enumerate(values):
+            if isinstance(x, Tensor):
+                self._sources.setdefault(x.untyped_storage(), (index, int(x.storage_offset())))
         return values
+
+    def source_of(self, output: Tensor) -> _Source | None:
+        """The input that `output` views. Addresses cannot tell, since a freed input's is reused."""
+        return self._sources.get(output.untyped_storage())
 
 
 class _View(NamedTuple):
-    """An output, in the storage at `address`."""
+    """An output, in the storage at `address`, which may be an input's."""
 
     address: int
+    source: _Source | None
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -78,10 +85,12 @@ class Recording:
         for index, x in enumerate(outputs):
             if isinstance(x, Tensor) and x.device == operands.device:
                 address, blocks = storage_address(x), self._copied if index < results else self.lent
-                if address not in operands.positions:
+                if (source := operands.source_of(x)) is None:
                     with torch.inference_mode(False):
                         blocks.setdefault(address, buffers.borrowed(x))
-                x = _View(address, tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+                x = _View(
+                    address, source, tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype
+                )
             self._outputs.append(x)
         self._storages = [block.untyped_storage() for block in self.lent.values()]
         self._idle = sum(map(buffers.users_of, self._storages))
@@ -112,12 +121,13 @@ class Recording:
         return outputs
 
     def _tensor(self, view: _View, blocks: dict[int, Tensor], inputs: list[Any]) -> Tensor:
-        address, sizes, strides, offset, dtype = view
-        if (block := blocks.get(address)) is not None:
+        address, source, sizes, strides, offset, dtype = view
+        if source is None:
+            block = blocks[address]
             return self._view(
                 block if block.dtype is dtype else block.view(dtype), sizes, strides, offset
             )
-        index, start = self._operands.positions[address]
+        index, start = source
         given: Tensor = inputs[index]
         if given.shape == sizes and given.stride() == strides and offset == start:
             return given

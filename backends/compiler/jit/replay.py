@@ -7,6 +7,7 @@ not replayed, and a call runs as it would in the default mode.
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 import weakref
@@ -181,7 +182,7 @@ class Replayer:
         in_place = [i for i, x in tensors if storage_address(x) in step.fixed]
         operands = Operands(inputs, in_place, program.device)
         # Through its owner, each saved tensor goes back to the pool at its last use.
-        given = [_over(step.owners, each) for each in operands.take()]
+        given = operands.take(functools.partial(_over, step.owners))
         step.owners.clear()
         if captured := self._capture(program, given, step.forward.graph.pool()):
             step.backward = Recording(captured[0], operands, captured[1], len(captured[1]))
