@@ -111,16 +111,24 @@ def test_max_pooling_keeps_nan_and_minus_infinity(kernel_device):
     torch.testing.assert_close(compiled(function)(x), function(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_disjoint_patches_are_one_product_and_the_bias_is_fused(kernel_device, layout):
+@pytest.mark.parametrize(
+    ("window", "options", "layout", "folded"),
+    [
+        ((2, 4), {"stride": (2, 4)}, torch.contiguous_format, [2, 24, 4, 2]),
+        ((2, 4), {"stride": (2, 4)}, torch.channels_last, [2, 24, 4, 2]),
+        ((7, 7), {"stride": 2, "padding": 3}, torch.contiguous_format, [2, 16, 8, 8]),
+        ((3, 3), {"stride": 2, "padding": (0, 1)}, torch.channels_last, [2, 16, 5, 6]),
+    ],
+)
+def test_an_images_strides_become_channels(kernel_device, window, options, layout, folded):
     def function(x, weight, bias):
-        return F.conv2d(x, weight, bias, stride=(2, 4)).sin()
+        return F.conv2d(x, weight / 8, bias, **options).sin()
 
-    sizes = ((2, 3, 5, 9), (8, 3, 2, 4), (8,))
+    sizes = ((2, 3, 9, 10), (8, 3, *window), (8,))
     x, weight, bias = (torch.randn(each, device=kernel_device) for each in sizes)
     found = assert_same(function, x.contiguous(memory_format=layout), weight, bias, tolerance=0.01)
     shapes = [row.shape for row in found.graphs[0].kernels]
-    assert "float32[2, 24, 2, 2]" in shapes and any("add sin" in each for each in fused(found))
+    assert f"float32{folded}" in shapes and any("add sin" in each for each in fused(found))
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
