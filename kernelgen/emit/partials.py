@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from truefold.kernelgen.emit.addressing import Addresser
@@ -20,25 +22,27 @@ def store(at: Addresser, fold: Node, split: Node, state: State) -> None:
         at.writer.line(f"tl.store({address}, {at.writer.tensor(value)}{mask})")
 
 
-def merge(at: Addresser, folder: Folder, fold: Node) -> State:
-    """The state of the whole row."""
-    writer, lanes, reduction = at.writer, at.tile.lanes, fold.detail.reduction
+def merge(at: Addresser, folder: Folder, folds: Sequence[Node]) -> dict[Node, State]:
+    """Each fold's state of the whole row. They share a loop, and so their waits for memory."""
+    writer, lanes = at.writer, at.tile.lanes
     shape, lane = Shape(at.tile.rows, lanes), at.arange(Shape(lanes=lanes))
     splits = at.argument(("splits",), "splits")
-    so_far = folder.start(reduction, shape)
+    running = {fold: folder.start(fold.detail.reduction, shape) for fold in folds}
     blocks = cast(apply(Op.QUOTIENT, splits + (lanes - 1), lanes), torch.int32)
     with writer.loop("merge", const(0, torch.int32), blocks) as counter:
         split = writer.keep("which", cast(counter, at.index_dtype) * lanes + lane)
         inside = writer.keep("inside", split < splits)
         mask = at.mask_text(inside & at.rows.valid)
-        state = tuple(
-            where(
-                inside, writer.let("part", f"tl.load({address}{mask})", empty.dtype, shape), empty
-            )
-            for address, empty in zip(_addresses(at, fold, split), reduction.identity, strict=True)
-        )
-        folder.update(so_far, folder.in_thread(reduction, [so_far, state], False))
-    return folder.across_lanes(reduction, [(lanes, [so_far])], False, at.length)
+        for fold, so_far in running.items():
+            reduction, state = fold.detail.reduction, []
+            for address, empty in zip(_addresses(at, fold, split), reduction.identity, strict=True):
+                part = writer.let("part", f"tl.load({address}{mask})", empty.dtype, shape)
+                state.append(where(inside, part, empty))
+            folder.update(so_far, folder.in_thread(reduction, [so_far, tuple(state)], False))
+    return {
+        fold: folder.across_lanes(fold.detail.reduction, [(lanes, [so_far])], False, at.length)
+        for fold, so_far in running.items()
+    }
 
 
 def _addresses(at: Addresser, fold: Node, split: Node) -> list[str]:

@@ -124,7 +124,8 @@ class RowKernel:
 
     def _state_of(self, fold: Node) -> State:
         if fold not in self._states:
-            self._states[fold] = partials.merge(self._at, self._folder, fold)
+            stage = next(each for each in self.stages if fold in each)
+            self._states.update(partials.merge(self._at, self._folder, stage))
         return self._states[fold]
 
     # Blocks

@@ -96,9 +96,10 @@ def _column_sums(
 
 
 def _tile(layout: Layout) -> Tile:
+    """As few warps as hold a row. Programs that wait for memory at different times keep it busy."""
     block = power_of_two(layout.length, 32)
     unroll, lanes = (3, block // 4) if 4 * layout.length <= 3 * block else (2, block // 2)
-    count = row_block(layout, max(1, _RESIDENT // 2 // block))
+    count = row_block(layout, max(1, 32 * _PER_THREAD // block))
     warps = max(1, count * block // (32 * _PER_THREAD))
     return Tile(
         rows=count, lanes=lanes, unroll=unroll, warps=warps, vector=vector_width(layout, False)

@@ -64,15 +64,14 @@ def _workload(computation: Computation, layout: Layout) -> Workload:
     elementwise = [each for each in computation.stores if computation.store_axes(each) & row]
     with_the_fold = len(groups) == 1 and layout.across_rows(layout.leader)
     axes = computation.axes_under(roots_of(computation.stores))
+    loaded = [axes[each] for each in axes if each.op is Op.LOAD and axes[each] & row]
     return Workload(
         stages=len(groups),
         stores_elements=bool(elementwise) and not (with_the_fold and need_no_fold(elementwise)),
         state_bytes=sum(ITEM_BYTES[arg.dtype] for fold in folds for arg in fold.args),
         lane_by_lane=is_lane_by_lane(computation.stores, "tl_reduce" in flags_in_force()),
         element_nodes=len(list(walk(roots_of(elementwise)))),
-        loads=sum(
-            each.op is Op.LOAD and bool(axes[each] & row) and not axes[each] <= row for each in axes
-        ),
+        loads=sum(not (layout.kept and each <= row) for each in loaded),
         crosswise=any(
             layout.is_dense(each.access, axis) for each in elementwise for axis in layout.kept[:1]
         ),

@@ -26,8 +26,8 @@ _GRID_HEIGHT = 65535
 _ONE_LAUNCH = 32768
 # What a second kernel still finds in the L2 cache, each half of which has its own copy of a line.
 _CACHED_BYTES = 24 << 20
-# As many splits as each program of a second sweep merges in less time than another launch takes.
-_FEW_SPLITS = 32
+# A matrix of partial sums is no larger. Most of the time that it takes to fold is latency.
+_SMALL_BYTES = 5 << 20
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,8 @@ def sweeps_apart(layout: Layout, work: Workload, processors: int) -> bool:
     if not _is_batch_norm(layout, work) or layout.rows > 64 * processors:
         return False
     cached = layout.rows * layout.length * layout.item_bytes * work.loads <= _CACHED_BYTES
-    return not cached or (layout.rows < 256 and layout.length > 256 * _FEW_SPLITS)
+    # Few long columns have so many splits that merging them takes longer than another launch.
+    return not cached or (layout.rows < 128 and layout.length > 8192)
 
 
 def _is_batch_norm(layout: Layout, work: Workload) -> bool:
@@ -199,6 +200,11 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
     peel = full if dense and vector_width(layout, False, (full,)) == 1 else 0
     vector = peel or vector_width(layout, False)
+    lone = work.stages == 1 and layout.known(8 * layout.rows <= processors)
+    if lone and work.loads > 4 and layout.length * work.loads > _ONE_LAUNCH:
+        # The bounds checks of many indices, say: a short row, but too much work for one program.
+        tile = Tile(1, 128 * vector, 1, 4, vector, looped=True, peel=peel)
+        return _split(tile, layout, work, 2 * processors)
     # A 16-bit fold that is not light is bound by instructions, so padding and warps cost time.
     costly = vector == 8 and work.sweeps == 1 and not work.is_light
     if costly and 1024 < layout.length <= 4096 and layout.known(layout.rows >= 64 * processors):
@@ -272,10 +278,10 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     if not work.stages and _has_wide_columns(layout):
         return _column_stores(layout, work, vector)
     only_folds = work.stages and not work.stores_elements and vector > 1
-    if only_folds and layout.known(layout.rows <= 64 * processors) and 32 < layout.length <= 512:
-        # Partial sums, say. All the time is latency, so each sector's column is loaded at once.
-        rows, unroll = 32 // layout.item_bytes, power_of_two(layout.length, 256) // 64
-        return Tile(row_block(layout, rows), 64, unroll, 4, vector, across_rows=True), 1
+    if only_folds and layout.known(layout.rows <= 64 * processors) and 32 < layout.length <= 2560:
+        small = layout.known(layout.rows * layout.length * layout.item_bytes <= _SMALL_BYTES)
+        if small or layout.length <= 512:
+            return _whole_columns(layout, vector), 1
     if work.sweeps > 1 and vector > 1 and layout.length <= 256:
         # Few enough rows that the second sweep finds them in the cache.
         warps = 4 if layout.item_bytes < 4 or layout.length <= 64 else 8
@@ -304,20 +310,29 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     return _split(tile, layout, work, resident // warps * processors)
 
 
+def _whole_columns(layout: Layout, vector: int) -> Tile:
+    """Partial sums, say. All the time is latency, so each sector's column is loaded at once."""
+    lanes, unrolls = (64, (4, 8)) if layout.length <= 512 else (256, (3, 5, 10))
+    unroll = next(each for each in unrolls if layout.length <= lanes * each)
+    rows = row_block(layout, 32 // layout.item_bytes)
+    return Tile(rows, lanes, unroll, lanes // 16, vector, across_rows=True)
+
+
 def _batch_norm(layout: Layout, work: Workload, processors: int, vector: int) -> Choice:
     """Two programs to a multiprocessor, so that all start at once with up to 128 registers."""
-    rows = row_block(layout, 64)
-    crowding = work.loads * (2 if work.is_heavy or work.stores_elements else 1)
-    unroll = 8 if crowding <= 3 else 4 if crowding <= 6 else 2
-    tile = Tile(
-        rows, 256 * min(vector, 4) // rows, unroll, 8, vector, across_rows=True, looped=True
-    )
+    if work.state_bytes < 16 and work.loads <= 5:
+        rows, per_thread = 64, vector
+        unroll = 4 if work.read_again and work.loads <= 3 else 2
+    else:
+        # Each program of a second sweep merges all its splits, and a narrower tile has fewer.
+        rows, per_thread = 64 if work.read_again else 32, min(vector, 4)
+        unroll = 8 if work.read_again and work.loads == 1 else 4 if work.loads <= 3 else 2
+    rows = row_block(layout, rows)
+    tile = Tile(rows, 256 * per_thread // rows, unroll, 8, vector, across_rows=True, looped=True)
     splits = 2 * processors // ceil_div(layout.rows, rows)
     if splits < 2:
         return tile, 1
-    if work.read_again:
-        return dataclasses.replace(tile, split=True, descending=True), splits
-    return dataclasses.replace(tile, split=True), min(splits, _FEW_SPLITS)
+    return dataclasses.replace(tile, split=True, descending=work.read_again), splits
 
 
 def _column_stores(layout: Layout, work: Workload, vector: int) -> Choice:
@@ -353,7 +368,8 @@ def _split(tile: Tile, layout: Layout, work: Workload, programs: int) -> Choice:
     if 2 * blocks > programs or layout.length < 4 * step:
         return tile, 1
     # Partial states stay under 1% of the input.
-    affordable = layout.length * layout.item_bytes // (128 * max(work.state_bytes, 1))
+    row_bytes = layout.length * layout.item_bytes * max(work.loads, 1)
+    affordable = row_bytes // (128 * max(work.state_bytes, 1))
     splits = min(programs // blocks, affordable, _MAX_SPLITS)
     return (dataclasses.replace(tile, split=True), splits) if splits > 1 else (tile, 1)
 

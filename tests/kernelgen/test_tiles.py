@@ -45,3 +45,24 @@ def test_a_wide_store_narrows_the_vectors(kernel_device):
     )
     assert re.search(r"length = .* \* 4\n", reductions.explain(fused, x).source)
     torch.testing.assert_close(on_kernel(fused, x), x.float().softmax(1))
+
+
+def test_a_short_row_of_many_operands_is_split(kernel_device, form):
+    def peaks(*operands):
+        return *(each.amax() for each in operands), operands[0] * 2
+
+    args = randn((6, 6000), kernel_device, torch.float32).unbind()
+    fused = reductions.fuse(peaks)
+    assert reductions.explain(fused, *args).schedule == "split"
+    torch.testing.assert_close(on_kernel(fused, *args), peaks(*args))
+
+
+@pytest.mark.parametrize("name", ["sum", "var_mean", "argmax"])
+@pytest.mark.parametrize(("length", "held"), [(528, 768), (1056, 1280), (2112, 2560)])
+def test_a_small_matrix_is_folded_down_its_columns_at_once(kernel_device, name, length, held):
+    x = randn((length, 12), kernel_device, torch.float64)
+    (kernel,) = reductions.explain(getattr(reductions, name), x, 0).kernels
+    assert f"up to {held};" in kernel.text
+    torch.testing.assert_close(
+        on_kernel(getattr(reductions, name), x, 0), getattr(torch, name)(x, 0)
+    )
