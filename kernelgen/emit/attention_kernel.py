@@ -71,7 +71,7 @@ class _Base:
     def _partial(self, row: Node, split: Node) -> str:
         """Where the partial result of a query and a split starts."""
         kernel, space = self._kernel, self._space
-        scratch = kernel.pointer("partials", torch.float32, len(space.inputs) + 1)
+        scratch = kernel.scratch("partials", torch.float32)
         rows = kernel.size(extent(space, self._axes.rows), "rows", torch.int32)
         number = (cast(self._cache.index, torch.int32) * rows + row) * self._splits + split
         at = self._writer.keep("partial", number * partial_floats(self._attention))

@@ -56,6 +56,7 @@ class Kernel:
         spans = (part.span(a.strides, a.offset) for part in parts for a in part.accesses)
         wide = any(parts[0].counter(span) is torch.int64 for span in spans)
         self.index_dtype = torch.int64 if wide else torch.int32
+        self._buffers = len(parts[0].inputs) + sum(len(part.outputs) for part in parts)
         self._pointers: dict[Hashable, tuple[Param, tuple[int, int]]] = {}
         self._numbers: dict[Hashable, tuple[Param, Any]] = {}
 
@@ -64,6 +65,9 @@ class Kernel:
             param = Param(self.writer.fresh(hint), f"*{TYPES[dtype][0]}", aligned)
             self._pointers[buffer] = param, (buffer, 0)
         return self._pointers[buffer][0].name
+
+    def scratch(self, hint: str, dtype: torch.dtype) -> str:
+        return self.pointer(hint, dtype, self._buffers)
 
     def argument(self, hint: str, value: Any, dtype: torch.dtype) -> Node:
         """A number that is passed at launch."""

@@ -1,8 +1,10 @@
 """The matrix-vector kernel: inner products of a few rows with weights that are read once.
 
-A program loads its weights, waits for the kernel before it, takes the rows' statistics if a norm
-comes first, makes the products, and stores whatever follows from them. Parts that have the same
-inputs share a launch, each with a range of its programs.
+A program loads its weights, waits for the kernel before it, makes the products, and stores whatever
+follows from them. Parts that have the same inputs share a launch, each with a range of its programs.
+
+A norm may come first. A program of one row repeats it, which saves a launch. For 16 rows that would
+take longer than the product, so a kernel of its own leaves the normed rows in the scratch.
 """
 
 from __future__ import annotations
@@ -12,14 +14,14 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from truefold.compat.kernel import WAIT_MARKER
-from truefold.kernelgen.emit.addressing import Addresser
+from truefold.kernelgen.emit.addressing import ALWAYS, Addresser
 from truefold.kernelgen.emit.blocks import Evaluator, Kernel, Walk, extent
 from truefold.kernelgen.emit.expanding import Flags
 from truefold.kernelgen.emit.folding import Folder
@@ -29,14 +31,12 @@ from truefold.kernelgen.ir.computation import Computation, roots_of
 from truefold.kernelgen.ir.expression import Node, apply, bitcast, cast, const, walk, where
 from truefold.kernelgen.ir.monoids import State, fields_of
 from truefold.kernelgen.ir.opcodes import Op
-from truefold.kernelgen.ir.products import dequantized, factors, is_dot
+from truefold.kernelgen.ir.products import dequantized, factors
 from truefold.kernelgen.ir.stages import stages
-from truefold.kernelgen.tiling.decoding import MatvecTile
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
+from truefold.kernelgen.tiling.decoding import DOT_ROWS, MatvecTile
+from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
 
-# Of a sweep over 16 rows. Its steps are not pipelined, so they should be few.
-_STATISTICS_LANES = 512
 # An fp32 is proportional to its bits while they are no more than this many.
 _LINEAR_BITS = 24
 # Activations meet packed weights times 2**_GAIN, which leaves them the range 2**-41 to 2**64.
@@ -50,6 +50,7 @@ class Part:
     Attributes:
         within_group: If the weights are packed, the last two axes: a group's words and fields.
         weights: The inputs that the weights are loaded from.
+        staged: For each activation that is in the scratch, the element at which its rows start.
     """
 
     computation: Computation
@@ -58,6 +59,7 @@ class Part:
     columns: tuple[int, ...]
     within_group: tuple[int, ...]
     weights: tuple[int, ...]
+    staged: Mapping[Node, int] = field(default_factory=dict)
 
 
 def generate(
@@ -68,9 +70,8 @@ def generate(
     kernel = Kernel(f"{spaces[0].title}_{tiles[0].schedule}", spaces, flags)
     program, start, first_output = kernel.program_id("program", 0), 0, len(spaces[0].inputs)
     for number, (part, tile) in enumerate(zip(parts, tiles, strict=True), 1):
-        space = part.computation
-        count = ceil_div(extent(space, part.columns), tile.columns)
-        count *= extent(space, part.rows) if tile.schedule == "fma" else 1
+        space, schedule = part.computation, _SCHEDULES[tile.schedule][bool(part.within_group)]
+        count = schedule.programs(part, tile)
         header = "else:"
         if number < len(parts):
             end = kernel.size(start + count, "end", torch.int32)
@@ -78,18 +79,31 @@ def generate(
         with kernel.writer.block(header) if parts[1:] else contextlib.nullcontext():
             values = Evaluator(kernel, space, first_output, part.weights)
             own = program - kernel.size(start, "end", torch.int32)
-            by_fma = _PackedFma if part.within_group else _Fma
-            (by_fma if tile.schedule == "fma" else _Dot)(values, part, tile, own).write(constant)
+            schedule(values, part, tile, own).write(constant)
         start, first_output = start + count, first_output + len(space.outputs)
     shapes = dict.fromkeys(f"{tile.rows} x {tile.columns}" for tile in tiles)
     comment = f"{' or '.join(shapes)} points to a program."
     return kernel.launch(comment, (start, 1, 1), tiles[0].warps, tiles[0].stages)
 
 
+def staged(parts: Sequence[Part]) -> tuple[list[Part], int]:
+    """`parts` with a place in the scratch for each activation, and the bytes of that."""
+    found, end = [], 0
+    for part in parts:
+        places = {}
+        for activation in dict.fromkeys(factors(fold).activation for fold in part.dots):
+            places[activation], end = end, end + DOT_ROWS * part.computation.length
+        found.append(replace(part, staged=places))
+    return found, end * parts[0].dots[0].detail.reduction.dtype.itemsize
+
+
 def _plain_loads(roots: Iterable[Node]) -> list[Node]:
     """The loads under `roots` that are outside every fold, and need no other value."""
     found = walk(roots, lambda each: each.op is not Op.FIELD)
     return [each for each in found if each.op is Op.LOAD and not each.args]
+
+
+_Load = tuple[Node, list[Walk]]
 
 
 class _Block(NamedTuple):
@@ -120,32 +134,33 @@ class _Schedule(abc.ABC):
         self._group = [self._space.sizes[axis] for axis in part.within_group]
         self._rank = 1 + len(self._group)
 
+    @staticmethod
+    def programs(part: Part, tile: MatvecTile) -> int:
+        return ceil_div(extent(part.computation, part.columns), tile.columns)
+
     def write(self, constant: Collection[int]) -> None:
         part, values, stores = self._part, self._values, self._space.stores
         held = self._held_blocks()
         if all(buffer in constant for buffer in part.weights):
             for fold, block in itertools.product(part.dots, held):
                 self._weights(fold, block)
-        points, roots = [self._rows(), self._columns(0)], roots_of(stores)
-        loads = [(load, points) for load in _plain_loads(roots)]
-        if self._tile.rows == 1:
-            of_rows = _plain_loads(factors(fold).activation for fold in part.dots)
-            loads += [(load, [points[0], block.flat]) for load in of_rows for block in held]
-        # A norm's weight, or a bias, comes from DRAM, whose latency would follow the wait.
-        for load, walks in loads:
-            if self._space.accesses[load.detail.access].buffer in constant:
-                values.value(load, walks)
-        self._writer.line(WAIT_MARKER)
-        # The compiler moves no load up past a reduction, so all that can start now are made now.
-        for load, walks in loads:
-            values.value(load, walks)
-        for folds in stages(roots):
-            if statistics := [fold for fold in folds if not is_dot(fold)]:
-                self._statistics(statistics, held)
+        points = [self._rows(), self._columns(0)]
+        self._wait(held, constant, [(load, points) for load in _plain_loads(roots_of(stores))])
         for fold, total in zip(part.dots, self._products(held), strict=True):
             values.folded[fields_of(fold)[0]] = total
         for store, value in [(store, values.value(store.value, points)) for store in stores]:
             values.store(store, value, points)
+
+    def _wait(self, held: list[_Block], constant: Collection[int], loads: list[_Load]) -> None:
+        """Waits for the kernel before, and makes `loads`, each as early as it can be made."""
+        # A norm's weight, or a bias, comes from DRAM, whose latency would follow the wait.
+        for load, walks in loads:
+            if self._space.accesses[load.detail.access].buffer in constant:
+                self._values.value(load, walks)
+        self._writer.line(WAIT_MARKER)
+        # The compiler moves no load up past a reduction, so all that can start now are made now.
+        for load, walks in loads:
+            self._values.value(load, walks)
 
     @abc.abstractmethod
     def _rows(self) -> Walk:
@@ -156,12 +171,6 @@ class _Schedule(abc.ABC):
         """The blocks whose weights are loaded before the wait."""
 
     @abc.abstractmethod
-    def _sweep(
-        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
-    ) -> dict[Node, list[State]]:
-        """For each fold, states that between them cover the rows."""
-
-    @abc.abstractmethod
     def _products(self, held: list[_Block]) -> list[Node]:
         """The result of each dot, at the program's points."""
 
@@ -169,10 +178,6 @@ class _Schedule(abc.ABC):
     def _batch(self) -> list[int]:
         """The dim in front of a block's own, if there is one."""
         return []
-
-    @property
-    def _statistics_lanes(self) -> int:
-        return self._tile.lanes
 
     def _columns(self, later_dims: int) -> Walk:
         axes, count = self._part.columns, self._tile.columns
@@ -190,11 +195,11 @@ class _Schedule(abc.ABC):
         flat = along(space.reduced, lanes)
         if not self._group:
             return _Block(flat, flat, [flat])
-        (*groups, word, field), (words, fields) = space.reduced, self._group
+        (*groups, word, place), (words, fields) = space.reduced, self._group
         grouped = [
             along(groups, lanes // (fields * words), later_dims=2),
             kernel.walk(space, [word], kernel.arange("word", words, 1), inside=True),
-            kernel.walk(space, [field], kernel.arange("field", fields), inside=True),
+            kernel.walk(space, [place], kernel.arange("field", fields), inside=True),
         ]
         return _Block(flat, along([*groups, word], lanes // fields), grouped)
 
@@ -222,21 +227,13 @@ class _Schedule(abc.ABC):
         x = self._values.value(factors(fold).activation, [self._rows(), block.flat])
         return self._writer.keep("x", where(block.flat.valid, x, 0))
 
-    def _statistics(self, folds: Sequence[Node], held: list[_Block]) -> None:
-        """Folds over the activations alone. Every program takes them, which saves a launch."""
-        kernel, lanes = self._kernel, self._statistics_lanes
-        tile = Tile(rows=self._tile.rows, lanes=lanes, unroll=1, warps=self._tile.warps)
-        spec = KernelSpec("", (), (Operand("", None, ()),), 0, 0, False, tile, kernel.flags)
-        folder, length = Folder(Addresser(spec, self._writer)), kernel.size(self._space.length)
-        for fold, run in self._sweep(folder, folds, held).items():
-            state = folder.across_lanes(fold.detail.reduction, [(lanes, run)], False, length)
-            self._values.folded.update(zip(fields_of(fold), state, strict=True))
-        kernel.helpers += folder.helpers
-
-    def _lifted(self, fold: Node, at: Walk) -> State:
-        values = (self._values.value(arg, [self._rows(), at]) for arg in fold.args)
-        pairs = zip(values, fold.detail.reduction.identity, strict=True)
-        return tuple(where(at.valid, value, empty) for value, empty in pairs)
+    def _in_scratch(self, activation: Node, block: _Block) -> str:
+        """The pointers to a block of a staged activation."""
+        kernel, dtype = self._kernel, self._part.dots[0].detail.reduction.dtype
+        start = self._part.staged[activation]
+        at = self._writer.keep("at", self._rows().index * self._space.length + start)
+        terms = self._writer.texts([at, block.flat.index])
+        return " + ".join([kernel.scratch("normed", dtype), *terms])
 
 
 class _Fma(_Schedule):
@@ -251,6 +248,10 @@ class _Fma(_Schedule):
             self._row = self._writer.keep("row", apply(Op.REST, program, rows))
             self._tile_number = self._writer.keep("tile", apply(Op.QUOTIENT, program, rows))
 
+    @staticmethod
+    def programs(part: Part, tile: MatvecTile) -> int:
+        return _Schedule.programs(part, tile) * extent(part.computation, part.rows)
+
     def _rows(self) -> Walk:
         return Walk(self._part.rows, cast(self._row, self._kernel.index_dtype))
 
@@ -261,10 +262,28 @@ class _Fma(_Schedule):
 
         return list(map(block, range(self._tile.blocks)))
 
-    def _sweep(
-        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
-    ) -> dict[Node, list[State]]:
-        return {fold: [self._lifted(fold, block.flat) for block in held] for fold in folds}
+    def _wait(self, held: list[_Block], constant: Collection[int], loads: list[_Load]) -> None:
+        activations = [factors(fold).activation for fold in self._part.dots]
+        own = itertools.product(_plain_loads(activations), held)
+        super()._wait(held, constant, [*loads, *((x, [self._rows(), b.flat]) for x, b in own)])
+        for folds in stages(activations):
+            self._statistics(folds, held)
+
+    def _statistics(self, folds: Sequence[Node], held: list[_Block]) -> None:
+        kernel, lanes = self._kernel, self._tile.lanes
+        tile = Tile(rows=1, lanes=lanes, unroll=1, warps=self._tile.warps)
+        spec = KernelSpec("", (), (Operand("", None, ()),), 0, 0, False, tile, kernel.flags)
+        folder, length = Folder(Addresser(spec, self._writer)), kernel.size(self._space.length)
+        for fold in folds:
+            run = [self._lifted(fold, block.flat) for block in held]
+            state = folder.across_lanes(fold.detail.reduction, [(lanes, run)], False, length)
+            self._values.folded.update(zip(fields_of(fold), state, strict=True))
+        kernel.helpers += folder.helpers
+
+    def _lifted(self, fold: Node, at: Walk) -> State:
+        values = (self._values.value(arg, [self._rows(), at]) for arg in fold.args)
+        pairs = zip(values, fold.detail.reduction.identity, strict=True)
+        return tuple(where(at.valid, value, empty) for value, empty in pairs)
 
     def _products(self, held: list[_Block]) -> list[Node]:
         terms = ([self._term(fold, block) for block in held] for fold in self._part.dots)
@@ -275,6 +294,22 @@ class _Fma(_Schedule):
 
     def _term(self, fold: Node, block: _Block) -> Node:
         return self._activations(fold, block) * self._weights(fold, block)[0]
+
+
+class _Norm(_Fma):
+    """One row to a program, which only stores its activations, for `_Dot` to read."""
+
+    @staticmethod
+    def programs(part: Part, tile: MatvecTile) -> int:
+        return extent(part.computation, part.rows)
+
+    def write(self, constant: Collection[int]) -> None:
+        held, writer = self._held_blocks(), self._writer
+        self._wait(held, constant, [])
+        for activation, block in itertools.product(self._part.staged, held):
+            x = writer.tensor(self._values.value(activation, [self._rows(), block.flat]))
+            mask = "" if block.flat.valid is ALWAYS else f", mask={writer.text(block.flat.valid)}"
+            writer.line(f"tl.store({self._in_scratch(activation, block)}, {x}{mask})")
 
 
 class _PackedFma(_Fma):
@@ -322,10 +357,6 @@ class _Dot(_Schedule):
     def _batch(self) -> list[int]:
         return [self._tile.blocks] if self._tile.blocks > 1 else []
 
-    @property
-    def _statistics_lanes(self) -> int:
-        return min(power_of_two(self._space.length), _STATISTICS_LANES)
-
     def _rows(self) -> Walk:
         index = self._kernel.arange("row", self._tile.rows, 1)
         return self._kernel.walk(self._space, self._part.rows, index, inside=False)
@@ -345,18 +376,12 @@ class _Dot(_Schedule):
     def _held_blocks(self) -> list[_Block]:
         return [self._step(const(self._steps, torch.int32), self._space.length % self._span == 0)]
 
-    def _sweep(
-        self, folder: Folder, folds: Sequence[Node], held: list[_Block]
-    ) -> dict[Node, list[State]]:
-        kernel, space, lanes = self._kernel, self._space, self._statistics_lanes
-        shape, lane = Shape(self._tile.rows, lanes), kernel.arange("lane", lanes)
-        runs = {fold: [folder.start(fold.detail.reduction, shape)] for fold in folds}
-        with self._loop(ceil_div(space.length, lanes)) as step:
-            at = kernel.walk(space, space.reduced, step * lanes + lane, space.length % lanes == 0)
-            for fold, (so_far,) in runs.items():
-                states = [so_far, self._lifted(fold, at)]
-                folder.update(so_far, folder.in_thread(fold.detail.reduction, states, False))
-        return runs
+    def _activations(self, fold: Node, block: _Block) -> Node:
+        if not self._part.staged:
+            return super()._activations(fold, block)
+        mask = self._writer.text(self._writer.keep("mask", self._rows().valid & block.flat.valid))
+        text = f"tl.load({self._in_scratch(factors(fold).activation, block)}, mask={mask}, other=0)"
+        return self._writer.once("x", text, fold.detail.reduction.dtype, Shape())
 
     def _products(self, held: list[_Block]) -> list[Node]:
         tile, dots = self._tile, self._part.dots
@@ -384,3 +409,11 @@ class _Dot(_Schedule):
             b = f"tl.reshape({b}, {[*self._batch, self._tile.columns, self._tile.lanes]})"
         into, order = self._writer.text(total), (0, 2, 1) if self._batch else (1, 0)
         self._writer.line(f"{into} = tl.dot({a}, tl.permute({b}, {order}), {into})")
+
+
+# For weights that are plain, and packed.
+_SCHEDULES: dict[str, tuple[type[_Schedule], type[_Schedule]]] = {
+    "fma": (_Fma, _PackedFma),
+    "dot": (_Dot, _Dot),
+    "norm": (_Norm, _Norm),
+}

@@ -57,16 +57,20 @@ def parts_of(computations: Sequence[Computation]) -> list[Part]:
 
 
 def plan(parts: Sequence[Part], constant: Collection[int], processors: int = PROCESSORS) -> Plan:
-    """One launch. No earlier kernel writes the `constant` inputs, so they are loaded early."""
+    """No earlier kernel writes the `constant` inputs, so they are loaded early."""
     tensor_cores = max_rows(parts[0].dots[0].detail.reduction.dtype) > _FMA_ROWS
     use_dot = tensor_cores and any(extent(part.computation, part.rows) > 1 for part in parts)
     tiles = decoding.matvec_tiles([_shape(part) for part in parts], use_dot, processors)
     if use_dot and not compat.features().tl_batched_dot:
         # An older Triton's pipelines have one more buffer, too, so the step is halved.
         tiles = [replace(t, lanes=t.lanes * max(t.blocks // 2, 1), blocks=1) for t in tiles]
-    launch = matvec_kernel.generate(parts, tiles, constant, flags_in_force())
+    kernels, scratch = [tiles], 0
+    if use_dot and any(len(stages(roots_of(part.computation.stores))) > 1 for part in parts):
+        parts, scratch = matvec_kernel.staged(parts)
+        kernels.insert(0, [decoding.norm_tile(_shape(part)) for part in parts])
+    launches = (matvec_kernel.generate(parts, each, constant, flags_in_force()) for each in kernels)
     outputs = tuple(spec for part in parts for spec in part.computation.outputs)
-    return Plan(f"matvec by {tiles[0].schedule}", outputs, 0, (launch,))
+    return Plan(f"matvec by {tiles[0].schedule}", outputs, scratch, tuple(launches))
 
 
 def _cheapest(computation: Computation) -> Part:
@@ -88,8 +92,8 @@ def _part(computation: Computation) -> Part:
     if not dots or any(fold.detail.axes != frozenset(space.reduced) for fold in folds):
         raise NotFusable("cannot fuse a product with a reduction over other dims")
     activations = [factors(fold).activation for fold in dots]
-    before = walk(activations)
-    if any(is_dot(each) == (each in before) for each in folds):
+    before, after = walk(activations), walk(roots, lambda each: not is_dot(each))
+    if any(each in (before if is_dot(each) else after) for each in folds):
         raise NotFusable("cannot fuse a product with another before it, or a reduction after it")
     along = frozenset[int]().union(*(under[each] for each in activations))
     kept = [axis for axis in space.kept if not space.known(space.sizes[axis] == 1)]
@@ -124,7 +128,6 @@ def _shape(part: Part) -> decoding.Shape:
         depth=space.length,
         bits=32 // space.sizes[within[1]] if within else 8 * dtype.itemsize,
         group=extent(space, within),
-        normed=len(stages(roots_of(space.stores))) > 1,
     )
 
 

@@ -34,14 +34,14 @@ class Tuning:
         unsplit_keys: A cache of up to this many keys is not split.
     """
 
-    program_bytes: int = 32768
+    program_bytes: int = 65536
     thread_bytes: int = 256
     step_bytes: int = 16384
     stages: int = 4
     chunks: int = 4
     dot_columns: int = 64
     programs: int = 2
-    key_bytes: int = 8192
+    key_bytes: int = 16384
     attention_programs: int = 4
     unsplit_keys: int = 256
 
@@ -66,7 +66,6 @@ class Shape(NamedTuple):
         columns: Its points, for one row. Each needs `dots` rows of weights.
         depth: The weights in such a row, of `bits` each.
         group: How many of them share a scale, or 1.
-        normed: A norm comes before the product.
     """
 
     columns: int
@@ -74,17 +73,16 @@ class Shape(NamedTuple):
     depth: int
     bits: int
     group: int
-    normed: bool
 
 
 @dataclass(frozen=True)
 class MatvecTile:
     """One program takes `rows` by `columns` points, and `blocks` blocks of `lanes` weights a step.
 
-    With "fma" that one step is the whole depth.
+    With "fma" that one step is the whole depth, and so it is for the "norm" ahead of a "dot".
     """
 
-    schedule: Literal["fma", "dot"]
+    schedule: Literal["fma", "dot", "norm"]
     rows: int
     columns: int
     lanes: int
@@ -109,11 +107,15 @@ def matvec_tiles(shapes: Sequence[Shape], use_dot: bool, processors: int) -> lis
     return [replace(tile, warps=max(each.warps for each in tiles)) for tile in tiles]
 
 
+def norm_tile(shape: Shape) -> MatvecTile:
+    return replace(_fma(shape._replace(columns=1, dots=1, bits=16), share=1), schedule="norm")
+
+
 def _fma(shape: Shape, share: float) -> MatvecTile:
+    tuning, row_bytes = _in_force[-1], shape.dots * shape.depth * shape.bits // 8
     # Unpacking takes registers, as if the weights were twice their size.
-    tuning, bits = _in_force[-1], shape.bits * (2 if shape.group > 1 else 1)
-    row_bytes = shape.dots * shape.depth * bits // 8
-    most = min(tuning.program_bytes / row_bytes, share / tuning.programs / shape.dots, 64)
+    held = tuning.program_bytes / (2 if shape.group > 1 else 1)
+    most = min(held / row_bytes, share / tuning.programs / shape.dots, 64)
     columns = min(_at_most(most), power_of_two(shape.columns))
     warps = min(max(power_of_two(ceil_div(columns * row_bytes, 32 * tuning.thread_bytes)), 4), 16)
     # In the widest block each thread has one 16-byte vector of each row.
@@ -127,8 +129,8 @@ def _dot(shape: Shape, share: float, alone: bool) -> MatvecTile:
     tuning, least = _in_force[-1], max(DOT_MINIMUM, shape.group)
     columns = max(_at_most(min(share, tuning.dot_columns) / shape.dots), DOT_MINIMUM)
     height = columns * shape.dots
-    # Around a bare loop, the step that is loaded first takes the place of another.
-    held = 0 if alone and not shape.normed else height
+    # Outside a branch, the step that is loaded first takes the place of another.
+    held = 0 if alone else height
     fitting = _SHARED_BYTES / ((tuning.stages - 1) * (height + DOT_ROWS) + held)
     step = _at_most(min(tuning.step_bytes / height, fitting) / 2)
     step = max(min(step, power_of_two(shape.depth)), least)

@@ -108,7 +108,7 @@ ONE_LAUNCH = {
 
 @pytest.mark.parametrize("rows, dtype", [(1, torch.float32), (5, torch.float16)])
 @pytest.mark.parametrize("form", ONE_LAUNCH.values(), ids=ONE_LAUNCH)
-def test_products_and_their_neighbours_are_one_launch(kernel_device, form, rows, dtype):
+def test_products_and_their_neighbours_are_one_group(kernel_device, form, rows, dtype):
     model, x = Products(form).to(dtype), torch.randn(rows, 72).to(dtype)
     with decoding.tuned(step_bytes=1024):  # Several steps, the last of them ragged.
         module = fused(model, x)
@@ -133,6 +133,20 @@ def test_what_does_not_fit_in_a_product_runs_beside_it(kernel_device, form):
     module = fused(model, x)
     assert "matvec by fma" in schedules(module)
     check(module, model, x)
+
+
+def test_several_rows_are_normed_once_ahead_of_their_products(kernel_device):
+    def form(m, x):
+        return m.a(y := m.norm(x)).permute(2, 1, 0) * 2, m.b(y).relu()
+
+    model, x = Products(form).half(), torch.randn(2, 3, 72).half()
+    module = fused(model, x, dims=[{0: Dim("batch", min=1, max=4)}])
+    (group,) = report(module)["kernels"]
+    (variant,) = group["variants"]
+    norm, product = variant.rpartition(": ")[2].split(", ")
+    assert norm.endswith("_norm") and product.endswith("_dot")
+    for batch in (1, 4):
+        check(module, model, torch.randn(batch, 3, 72).half())
 
 
 def test_rows_past_the_limit_stay_with_the_library(kernel_device):
@@ -180,7 +194,8 @@ def test_grouped_heads_are_read_in_place(kernel_device, function):
 def test_a_long_cache_is_split_and_hidden_blocks_are_not_read(kernel_device):
     function, keys = GROUPED["enable_gqa"], Dim("keys", min=2, max=300)
     example = *heads(1, 9), torch.ones(2, 1, 1, 9, dtype=torch.bool)
-    module = fused(function, *example, dims=[None, {2: keys}, {2: keys}, {3: keys}])
+    with decoding.tuned(key_bytes=8192):  # Blocks of 64 keys.
+        module = fused(function, *example, dims=[None, {2: keys}, {2: keys}, {3: keys}])
     assert {"attention", "split attention"} <= schedules(module)
     for length in (200, 300):
         q, k, v = heads(1, length)
