@@ -27,14 +27,15 @@ from truefold import backends
 from truefold.kernelgen.tiling import decoding
 
 _BATCHES = flags.DEFINE_list("batches", ["1", "16"], "The batch sizes.")
-_PEERS = flags.DEFINE_list("peers", ["eager", "inductor", "inductor tuned"], "The peers.")
+_PEER_NAMES = ["eager", "inductor", "inductor tuned"]
+_PEERS = flags.DEFINE_list("peers", _PEER_NAMES, "The peers.")
 _WEIGHTS = flags.DEFINE_list("weights", ["bf16", "int8", "int4"], "Our kinds of weights.")
 _TUNE = flags.DEFINE_bool("tune", False, "Vary our tiles, for the first of batches and weights.")
 _TOY = flags.DEFINE_bool("toy", False, "A tiny model, on the CPU.")
 _PATIENCE = flags.DEFINE_float("patience", 150, "Seconds after which a contender is left out.")
 
-_ATTENTION = {"key_bytes": (4096, 16384), "attention_programs": (1, 2), "unsplit_keys": (2048,)}
-_ONE_ROW = {"program_bytes": (16384, 65536), "thread_bytes": (128, 512), "programs": (1, 4, 8)}
+_ATTENTION = {"key_bytes": (8192, 32768), "attention_programs": (1, 2), "unsplit_keys": (2048,)}
+_ONE_ROW = {"program_bytes": (32768, 131072), "thread_bytes": (128, 512), "programs": (1, 4, 8)}
 _MORE_ROWS = {
     "step_bytes": (8192, 32768),
     "stages": (3, 5),
@@ -82,10 +83,13 @@ def _build(case: Case) -> Decoder:
     with torch.device(case.device):
         model = Decoder(case.shape, case.batch, case.length)
     torch.set_default_dtype(torch.float32)
-    for name, buffer in model.named_buffers():
-        if name.endswith(("keys", "values")):
-            buffer.normal_()
     return model
+
+
+def _fill_caches(tensors: Mapping[str, torch.Tensor]) -> None:
+    torch.manual_seed(1)
+    for name in sorted(name for name in tensors if name.endswith(("keys", "values"))):
+        tensors[name].normal_()
 
 
 def _inputs(case: Case, position: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,6 +105,8 @@ def _lowered(case: Case, model: Decoder, weights: str) -> backends.LoweredModule
     spec = {"cuda_graphs": True, "weights": None if weights == "bf16" else weights}
     module = backends.lower(programs, "triton", {"forward": spec})
     module.metadata["generation"] = {"max_length": case.length}
+    module.prepare()  # It takes note of the empty caches, with which `generate` starts.
+    _fill_caches(module.state_dict())
     return module
 
 
@@ -129,6 +135,8 @@ def _contender(
 ) -> Callable[[], Measured]:
     torch.set_grad_enabled(False)
     model: Any = _build(case)
+    if name == "fp32" or name in _PEER_NAMES:
+        _fill_caches(dict(model.named_buffers()))
     if name == "fp32":
         model = model.float()
     elif name.startswith("inductor"):
@@ -142,10 +150,14 @@ def _contender(
             model = _lowered(case, model, name)
     steps = [functools.partial(model, *_inputs(case, position)) for position in case.positions]
     on_gpu = case.device == "cuda"
-    for _ in range(3 if on_gpu else 1):  # Until every graph has been recorded.
+    for _ in range(
+        3 if on_gpu and name not in ("eager", "fp32") else 1
+    ):  # Until every graph has been recorded.
         logits = [step().float().cpu().numpy() for step in steps]
     torch.cuda.empty_cache()
-    calls, runs = (1, 1) if not on_gpu else (3, 3) if name in ("eager", "fp32") else (40, 5)
+    if name == "fp32":
+        return lambda: Measured([], logits, {})
+    calls, runs = (1, 1) if not on_gpu else (3, 3) if name == "eager" else (40, 5)
 
     def measure() -> Measured:
         times = [timing.wall_microseconds(step, calls, runs) / 1e3 for step in steps]
@@ -189,7 +201,7 @@ def main(argv: Sequence[str]) -> None:
         for kind, taken in measured.generation.items():
             added = taken / measured.generation["bare"] - 1
             generated.append([case.batch, name, kind, taken, f"{added:+.1%}"])
-        for at, taken in enumerate(measured.times if name != "fp32" else []):
+        for at, taken in enumerate(measured.times):
             logits = measured.logits[at]
             exact = results[case, "fp32"].logits[at] if (case, "fp32") in results else None
             error = None if exact is None else float((logits - exact).std() / exact.std())

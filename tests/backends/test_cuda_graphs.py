@@ -265,7 +265,8 @@ def test_recordings_that_keep_failing_are_given_up(model):
     during_recordings(module, synchronize_from_another_thread)
     with pytest.warns(UserWarning, match="recording a graph failed") as caught:
         results = [module(x) for _ in range(12)]
-    assert len(caught) == 3 and "running without CUDA graphs" in str(caught[2].message)
+    ours = [text for each in caught if "recording a graph failed" in (text := str(each.message))]
+    assert ["running without CUDA graphs" in text for text in ours] == [False, False, True]
     assert_sound()
     torch.testing.assert_close(results, [model(x)] * 12, rtol=1e-4, atol=1e-4)
 
