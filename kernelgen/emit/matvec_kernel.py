@@ -1,7 +1,7 @@
 """The matrix-vector kernel: inner products of a few rows with weights that are read once.
 
 A program loads its weights, waits for the kernel before it, makes the products, and stores whatever
-follows from them. Parts that have the same inputs share a launch, each with a range of its programs.
+follows from them. Parts with the same inputs share a launch, each with a range of its programs.
 
 A norm may come first. A program of one row repeats it, which saves a launch. For 16 rows that would
 take longer than the product, so a kernel of its own leaves the normed rows in the scratch.

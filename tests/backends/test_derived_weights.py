@@ -86,13 +86,72 @@ def test_a_small_pool_joins_the_work_before_it(kernel_device):
     check(module, model, x)
 
 
-@pytest.mark.parametrize("stride, call", [((4, 2), "linear"), (2, "conv2d")])
-def test_a_patch_embedding_is_a_product(kernel_device, stride, call):
-    model = nn.Conv2d(3, 8, (4, 2), stride).half().requires_grad_(False)
+@pytest.mark.parametrize(
+    "window, stride, padding, stored",
+    [((4, 2), (4, 2), 0, [8, 1, 1, 24]), (7, 2, 3, [8, 4, 4, 16]), (3, 1, 1, [8, 3, 3, 3])],
+)
+def test_the_cells_of_a_stride_become_channels(kernel_device, window, stride, padding, stored):
+    torch.manual_seed(0)
+    model, other = (nn.Conv2d(3, 8, window, stride, padding).half() for _ in range(2))
     x = torch.randn(5, 3, 8, 6).half()
     module = fused(model, x, dims=[{0: BATCH}])
-    assert left(module) == {call}
+    assert left(module) == {"conv2d"} and len(kernels(module)) == 2
+    assert list(module.state_dict()["weight (NHWC)"].shape) == stored
     assert check(module, model, x).is_contiguous()
+    module.load_state_dict(other.state_dict())
+    check(module, other, x[:1])
+
+
+class Bottlenecks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.shortcut = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 16, 1, 2)
+        self.a, self.b = nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 16, 1)
+        self.c, self.last = nn.Conv2d(16, 16, 3, padding=2, dilation=2), nn.Conv2d(16, 8, 1)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.stem(x).relu(), 3, 2, 1)
+        x = (self.b(self.a(x).relu()) + self.shortcut(x)).relu()
+        return self.last((x + self.c(x)).relu()).mean((2, 3))
+
+
+def test_cudnn_applies_the_relus_that_would_be_passes_of_their_own(kernel_device):
+    torch.manual_seed(0)
+    model, x = Bottlenecks().half(), torch.randn(2, 8, 12, 12).half()
+    x[1, 0, 0, 0] = torch.nan
+    module = fused(model, x, dims=[{0: BATCH}])
+    calls = {each["op"]: each["calls"] for each in report(module)["left to ATen"]}
+    assert calls == {"aten.conv2d.default": 3, "truefold.convolution_relu": 3}
+    assert [each for each in kernels(module) if "relu" in each] == [["add", "relu", "max_pool2d"]]
+    with Convolutions() as seen:
+        module(x.to(module.device))
+    assert seen.channel_strides == [1] * 6
+    check(module, model, x)
+
+
+class Encoder(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.q, self.v, self.up, self.down = (nn.Linear(16, 16, bias) for _ in range(4))
+        self.k = nn.Linear(16, 16, bias=False)
+
+    def forward(self, x):
+        q, k, v = (f(x).unflatten(-1, (2, 8)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.down(self.up(mixed).relu())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_projections_are_one_product_and_cublas_applies_a_relu(kernel_device, bias):
+    torch.manual_seed(0)
+    (model, other), x = (Encoder(bias).half() for _ in range(2)), torch.randn(3, 20, 16).half()
+    module = fused(model, x, dims=[{0: BATCH}])
+    calls = {each["op"].split(".")[1]: each["calls"] for each in report(module)["left to ATen"]}
+    assert calls == {"linear": 2, "scaled_dot_product_attention": 1, "linear_relu": 1}
+    assert not kernels(module) and "k.weight" not in module.state_dict()
+    check(module, model, x)
+    module.load_state_dict(other.state_dict())
+    check(module, other, x[:1])
 
 
 def test_convolutions_over_time_are_channels_last(kernel_device):

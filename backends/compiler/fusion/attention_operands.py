@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Collection
 
 import torch
 from torch.fx import Graph, Node
 
 from truefold.backends.compiler.graph import normalize
 from truefold.backends.compiler.graph.building import Builder
+from truefold.backends.compiler.graph.derived_weights import DerivedWeights
 from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
@@ -66,6 +69,59 @@ def _absorb_scale(attention: Node) -> None:
     if exact and same_type and isinstance(width, int) and query not in (key, value, mask):
         reader.replace_input_with(product, x)
         attention.update_kwarg("scale", factor * (width**-0.5 if scale is None else scale))
+
+
+def merge_projections(graph: Graph, weights: DerivedWeights, apart: Collection[object]) -> None:
+    """Makes an attention's 16-bit products of one input a single, wider one, which is quicker.
+
+    `apart` names the matrices that some method needs as they are, which would be stored twice.
+    """
+    results = normalize.memory_of(graph.output_node().all_input_nodes)
+    for node in graph.find_nodes(op="call_function", target=_ATTENTION):
+        by_input: dict[Node, list[Node]] = {}
+        for operand in () if node in results else dict.fromkeys(node.args[:3]):
+            linear = _projection(operand)
+            if linear and _can_merge(linear, weights, apart):
+                by_input.setdefault(linear.all_input_nodes[0], []).append(linear)
+        for x, linears in by_input.items():
+            if len(linears) > 1:
+                _merge(x, sorted(linears), weights)
+    normalize.remove_unused(graph)
+
+
+def _projection(node: Node) -> Node | None:
+    """The linear layer that `node` rearranges, if nothing else reads it on the way."""
+    while len(node.users) == 1 and export.base_name(node.target) in _REARRANGING:
+        node = node.all_input_nodes[0]
+    return node if node.target is aten.linear.default and len(node.users) == 1 else None
+
+
+def _can_merge(linear: Node, weights: DerivedWeights, apart: Collection[object]) -> bool:
+    _, weight, bias = export.named_arguments(linear).values()
+    matrix = weight.meta["val"]
+    if not weights.is_weight(weight) or weight.target in apart or matrix.dim() != 2:
+        return False
+    if bias and not (weights.is_weight(bias) and bias.meta["val"].shape == matrix.shape[:1]):
+        return False
+    # Each part of the result must start at a multiple of 16 bytes.
+    return bool(matrix.element_size() == 2 and not len(matrix) % 8)
+
+
+def _merge(x: Node, linears: list[Node], weights: DerivedWeights) -> None:
+    add = Builder(linears[0])
+    _, matrices, biases = zip(*(export.named_arguments(n).values() for n in linears), strict=True)
+    for each in filter(None, (*matrices, *biases)):
+        if each > linears[0]:
+            linears[0].prepend(each)
+    widths = [len(each.meta["val"]) for each in matrices]
+    joined = [add(aten.cat.default, list(matrices))]
+    if given := next(filter(None, biases), None):
+        pairs = zip(biases, widths, strict=True)
+        filled = [bias or add(aten.new_zeros.default, given, [width]) for bias, width in pairs]
+        joined.append(add(aten.cat.default, filled))
+    whole = add(aten.linear.default, x, *(weights.store([n], ["merged"])[0] for n in joined))
+    for linear, width, end in zip(linears, widths, itertools.accumulate(widths), strict=True):
+        linear.replace_all_uses_with(add(aten.slice.Tensor, whole, -1, end - width, end))
 
 
 def shrink_biases(graph: Graph) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from truefold import symshape
-from truefold.backends.compiler.fusion import attention_passes, buffer_reuse
+from truefold.backends.compiler.fusion import attention_passes, buffer_reuse, epilogue_passes
 from truefold.backends.compiler.fusion.layouts import Layouts
 from truefold.backends.compiler.fusion.partition import Group
 from truefold.backends.compiler.graph import normalize
@@ -101,6 +101,11 @@ class FusedWriter(BlockWriter):
     def _aten(self, node: Node) -> None:
         if node.target is attention_passes.attention_mask:
             self._attention_mask(node)
+            return
+        if node.target in epilogue_passes.CALLS:
+            name = f"truefold.{node.target.__name__}"
+            self.values[node] = self.add(name, *self.argument(node.args, node))
+            self.steps[-1]["why"] = "the library applies the ReLU as it stores the product"
             return
         self.call(node)
         if export.is_operator(node.target) or export.higher_order_name(node.target):

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from truefold.backends.compiler.graph import building, normalize
 from truefold.backends.compiler.graph.building import Builder
 from truefold.backends.compiler.graph.derived_weights import DerivedWeights
+from truefold.backends.compiler.jit.passes.convolutions import space_to_depth
 from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
-# The 16-bit elements in a 16-byte vector, which is what tensor cores read.
-_VECTOR = 8
 
 
 def fold_batch_norms(graph: Graph, weights: DerivedWeights) -> None:
@@ -74,7 +73,7 @@ def use_channels_last(graph: Graph, weights: DerivedWeights) -> None:
     """
     constant, moved = weights.constants(graph), set[Node]()
     output = graph.output_node()
-    contiguous = [each for each in output.all_input_nodes if _has_format(each, None)]
+    contiguous = [each for each in output.all_input_nodes if has_format(each, None)]
     for node in list(graph.nodes):
         weight, _ = _parameters(node) or (None, None)
         if (
@@ -82,13 +81,14 @@ def use_channels_last(graph: Graph, weights: DerivedWeights) -> None:
             and node.meta["val"].dim() == 4
             and node.meta["val"].is_floating_point()
         ):
-            moved.update(_multiply_patches(node) or _convolve_channels_last(node, weights))
+            _fold_cells(node)
+            moved.update(_convolve_channels_last(node, weights))
         elif not moved.isdisjoint(node.all_input_nodes) and _can_refresh(node):
             before = _strides(node)
             building.refresh(node)
             moved.update([node] if _strides(node) != before else [])
     for result in output.all_input_nodes:
-        if result.meta.get("stands_for", result) in contiguous and not _has_format(result, None):
+        if result.meta.get("stands_for", result) in contiguous and not has_format(result, None):
             output.replace_input_with(result, Builder(output).packed(result))
     normalize.remove_unused(graph)
 
@@ -100,11 +100,6 @@ def _parameters(node: Node) -> tuple[Any, ...]:
     values = export.named_arguments(node)
     batched = values["input"].meta["val"].dim() == values["weight"].meta["val"].dim()
     return (values["weight"], values["bias"]) if batched and not values.get("transposed") else ()
-
-
-def _pair(sizes: Any) -> list[Any]:
-    """An argument of a 2-D call, which may be given once for both dims."""
-    return [sizes] * 2 if isinstance(sizes, int) else [sizes[0], sizes[-1]]
 
 
 def _set(node: Node, **changes: Any) -> None:
@@ -135,42 +130,27 @@ def _absorb(convolution: Node, norm: dict[str, Any]) -> None:
     _set(convolution, weight=add.cast(scaled, dtype), bias=add.cast(shift, dtype))
 
 
-def _multiply_patches(node: Node) -> list[Node]:
-    """Makes a patch embedding a linear layer, and gives its result. Nothing for any other call.
-
-    An image has too few channels for tensor cores, and a whole patch has enough.
-    """
-    if node.target is not aten.conv2d.default:
-        return []
-    x, weight, bias, stride, padding, dilation, groups = export.named_arguments(node).values()
-    image, (_, channels, *patch) = x.meta["val"], weight.meta["val"].shape
-    apart = [*map(_pair, (stride, padding, dilation)), groups] == [patch, [0, 0], [1, 1], 1]
-    whole = all(
-        isinstance(n, int) and not n % k for n, k in zip(image.shape[2:], patch, strict=True)
-    )
-    gains = (
-        image.element_size() == 2
-        and channels % _VECTOR
-        and not channels * math.prod(patch) % _VECTOR
-    )
-    if not (apart and whole and gains):
-        return []
-    add = Builder(node)
-    for dim in (3, 2):
-        x = add(aten.unflatten.int, x, dim, [-1, patch[dim - 2]])
-    patches = add.packed(add(aten.permute.default, x, [0, 2, 4, 1, 3, 5]))
-    operands = add(aten.flatten.using_ints, patches, 3), add(aten.flatten.using_ints, weight, 1)
-    result = add(aten.permute.default, add(aten.linear.default, *operands, bias), [0, 3, 1, 2])
-    result.meta["stands_for"] = node
-    node.replace_all_uses_with(result)
-    return [result]
+def _fold_cells(node: Node) -> None:
+    """Gives a 16-bit strided convolution of an image the operands that `space_to_depth` makes."""
+    if node.target is not aten.conv2d.default or node.meta["val"].element_size() != 2:
+        return
+    x, weight, _, *steps = export.named_arguments(node).values()
+    if not all(isinstance(size, int) for size in x.meta["val"].shape[1:]):
+        return
+    # The calls name no size of the batch, so those for one image serve for any number.
+    shapes = (1, *x.meta["val"].shape[1:]), weight.meta["val"].shape
+    examples = [torch.empty(shape, device="meta") for shape in shapes]
+    if space_to_depth(examples[0], examples[1], *steps):
+        traced = make_fx(lambda x, w: space_to_depth(x, w, *steps), pre_dispatch=True)(*examples)
+        x, weight = Builder(node).inline(traced.graph, x, weight)
+        _set(node, input=x, weight=weight, stride=[1, 1], padding=[0, 0])
 
 
 def _convolve_channels_last(node: Node, weights: DerivedWeights) -> list[Node]:
     """Gives the nodes whose values are now channels-last."""
     add, (weight, bias) = Builder(node), _parameters(node)
     x = export.named_arguments(node)["input"]
-    if not _has_format(x, torch.channels_last):
+    if not has_format(x, torch.channels_last):
         x = add.packed(x, torch.channels_last)
     if any(each.op == "get_attr" for each in building.ancestors([weight])):
         (stored,) = weights.store([add(aten.permute.default, weight, [0, 2, 3, 1])], ["NHWC"])
@@ -189,7 +169,7 @@ def _convolve_channels_last(node: Node, weights: DerivedWeights) -> list[Node]:
     return [node, biased]
 
 
-def _has_format(node: Node, memory_format: torch.memory_format | None) -> bool:
+def has_format(node: Node, memory_format: torch.memory_format | None) -> bool:
     """Whether the example is dense in that format, or contiguous for None, at every size."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor):

@@ -18,6 +18,7 @@ from truefold.backends.compiler.fusion import (
     attention_passes,
     claims,
     convolution_passes,
+    epilogue_passes,
     pipeline,
     weight_passes,
 )
@@ -107,6 +108,7 @@ def _derive_weights(
     attention_operands.pack_biases(graph)
     weight_forms.as_linear(graph, weights, lambda weight: weight.target in by_rows)
     normalize.merge_duplicates(graph)
+    attention_operands.merge_projections(graph, weights, by_rows)
     weights.fold(graph)
     if bits:
         quantization.quantize(graph, weights, bits)
@@ -129,6 +131,7 @@ def _method(
     plain = block_writer.write(graph, context)
     weight_passes.pad_wide_outputs(graph, context.weights, changing, sizes)
     attention_passes.prepare_masks(graph, sizes)
+    epilogue_passes.absorb_relus(graph, sizes)
     here = {n: w for n, w in context.weights.items() if w.device == context.device}
     constant = here.keys() - changing
     state = {n for n in changing & here.keys() if _is_addressable(here[n])}

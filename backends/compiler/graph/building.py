@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from truefold.compat.torch_internals.graphs import export
 
@@ -23,6 +23,15 @@ class Builder:
         node.meta["stack_trace"] = self._before.meta.get("stack_trace")
         refresh(node)
         return node
+
+    def inline(self, graph: Graph, *operands: Node) -> Any:
+        """Adds the calls of `graph` on `operands`, and gives its results."""
+        copies = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        for node in graph.nodes:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            if node.op == "call_function":
+                copies[node] = self(node.target, *args, **kwargs)
+        return torch.fx.map_arg(graph.output_node().args[0], copies.__getitem__)
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         same = node.meta["val"].dtype == dtype

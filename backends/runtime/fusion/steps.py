@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.backends.runtime.errors import brief
-from truefold.backends.runtime.fusion import attention
+from truefold.backends.runtime.fusion import attention, epilogues
 from truefold.backends.runtime.program.operators import Operation, resolve
 
 _ATTENTION = "aten.scaled_dot_product_attention.default"
@@ -23,6 +23,8 @@ def operations(device: torch.device) -> dict[str, Operation]:
         "truefold.launch": Operation(_launch),
         "truefold.conform": Operation(functools.partial(_conform, device)),
         "truefold.attention_mask": Operation(attention.size_only_mask),
+        "truefold.convolution_relu": Operation(epilogues.convolution_relu),
+        "truefold.linear_relu": Operation(epilogues.linear_relu),
         _ATTENTION: resolve(_ATTENTION)._replace(call=attention.attention),
     }
 
