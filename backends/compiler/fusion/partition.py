@@ -89,16 +89,16 @@ class _Grouping:
         unit = [node, *(user for user in node.users if user.target is operator.getitem)]
         readers = (reader for each in unit for reader in self._readers(each))
         ordered = sorted({self.groups[r] for r in readers if r in self.groups}, key=self._end)
-        views = [view for each in unit for view in self._views(each)]
         for others in dict.fromkeys([tuple(ordered), tuple(ordered[:1]), ()]):
-            members = {member for other in others for member in other.nodes}
-            between = [view for view in views if members.issuperset(self._readers(view))]
-            if self.adopt([*unit, *between, *members]):
+            if self.adopt([*unit, *(member for other in others for member in other.nodes)]):
                 return
 
     def adopt(self, nodes: Iterable[Node]) -> bool:
-        """Makes `nodes` one group, if they can be."""
-        group = Group(tuple(sorted(set(nodes), key=self._position.__getitem__)))
+        """Makes `nodes` and the views between them one group, if they can be."""
+        members = set(nodes)
+        views = {view for node in members for view in self._views(node)} - members
+        members.update([view for view in views if members.issuperset(self._readers(view))])
+        group = Group(tuple(sorted(members, key=self._position.__getitem__)))
         if possible := self._can_run_together(group) and self._fits(group):
             self.groups.update(dict.fromkeys(group.nodes, group))
         return possible

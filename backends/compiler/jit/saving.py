@@ -119,7 +119,8 @@ class _Costs:
     def _is_stored(self, node: Node) -> bool:
         """Whether the forward pass writes it to memory in any case."""
         readers = (r for r in editing.readers(node) if r in self._joint.forward)
-        return not _is_cheap(node) or any(
+        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        return not _fuses(maker) or any(
             not _fuses(each) or self._depth[each] > self._depth[node] for each in readers
         )
 
