@@ -22,6 +22,7 @@ def apply(
     compile_layers: bool = True,
     fuse_head: bool | None = None,
     replace_optimizer: bool = True,
+    cuda_graphs: bool = False,
 ) -> _Target:
     """Sets a Trainer or a model up to train with truefold, in place, and returns it.
 
@@ -34,10 +35,15 @@ def apply(
         fuse_head: A training call with `labels` computes its loss without the logits, and gives
             None for them. By default it does, unless a Trainer has a `compute_loss` of its own.
         replace_optimizer: A Trainer's AdamW becomes `optim.AdamW`, which also does its clipping.
+        cuda_graphs: Replays the compiled layers as CUDA graphs. That speeds up a small model, whose
+            step waits for the host, and takes more memory.
     """
+    if cuda_graphs and not compile_layers:
+        raise ValueError("cuda_graphs=True replays compiled layers, but compile_layers is False")
     report = Report()
+    mode = "reduce-overhead" if cuda_graphs else "default" if compile_layers else None
     if isinstance(target, nn.Module):
-        _set_up_model(target, compile_layers, fuse_head is not False, report)
+        _set_up_model(target, mode, fuse_head is not False, report)
         return target
     if not isinstance(target, transformers.Trainer):
         raise TypeError(f"apply takes a Trainer or a model, got {type(target).__name__}")
@@ -48,7 +54,7 @@ def apply(
         if fuse_head is None and (reason := _own_loss(trainer)):
             report.kept("the head", reason)
         fused = not reason and fuse_head is not False
-        _set_up_model(trainer.model, compile_layers, fused, report)
+        _set_up_model(trainer.model, mode, fused, report)
     if replace_optimizer:
         optimizer.set_up(trainer, report)
     return target
@@ -80,7 +86,7 @@ def _pretrained(module: nn.Module) -> Any:
     return next((m for m in module.modules() if isinstance(m, transformers.PreTrainedModel)), None)
 
 
-def _set_up_model(module: nn.Module, compile_layers: bool, fuse_head: bool, report: Report) -> None:
+def _set_up_model(module: nn.Module, mode: str | None, fuse_head: bool, report: Report) -> None:
     if (model := _pretrained(module)) is None:
         raise TypeError(
             f"a {type(module).__name__} holds no transformers model; "
@@ -88,18 +94,18 @@ def _set_up_model(module: nn.Module, compile_layers: bool, fuse_head: bool, repo
         )
     if patching.is_patched(model):
         return
-    if compile_layers:
-        _compile_layers(model, report)
+    if mode:
+        _compile_layers(model, mode, report)
     _patch_model(model, _head_path(model, report) if fuse_head else None, report)
 
 
-def _compile_layers(model: nn.Module, report: Report) -> None:
+def _compile_layers(model: nn.Module, mode: str, report: Report) -> None:
     found = list(dict.fromkeys(layers.find(model)))
     if not found:
         report.kept("the layers", "none is in a ModuleList; use torch.compile(backend='truefold')")
         return
     for layer in found:
-        layers.compile_(layer)
+        layers.compile_(layer, mode)
     counts = collections.Counter(type(layer).__name__ for layer in found)
     report.changed("compiled " + ", ".join(f"{count} {name}" for name, count in counts.items()))
 

@@ -32,10 +32,10 @@ def find(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_entry or (stacked and _is_norm(child)) else find(child)
 
 
-def compile_(layer: nn.Module) -> None:
+def compile_(layer: nn.Module, mode: str) -> None:
     """Evaluation and generation stay eager, as their sizes and caches keep changing."""
     eager, is_norm = patching.current_forward(layer), _is_norm(layer)
-    compiled = _compiled(eager)
+    compiled = _compiled(eager, mode)
 
     def run(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with compiling_one_layer(_MAX_GRAPHS):
@@ -82,5 +82,5 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(forward: patching.Forward) -> patching.Forward:
-    return torch.compile(forward, backend=dynamo.backend)
+def _compiled(forward: patching.Forward, mode: str) -> patching.Forward:
+    return torch.compile(forward, backend=dynamo.backend, mode=mode)

@@ -83,3 +83,20 @@ def test_a_checkpoint_repeats_its_dropout(kernel_device, reentrant):
     norm = torch.nn.utils.get_total_norm(list(gradients(model).values()))
     torch.optim.SGD(model.parameters(), lr=1e-3 / norm.item()).step()
     torch.testing.assert_close((before - loss()) / 1e-3, norm, rtol=0.05, atol=0)
+
+
+@pytest.mark.gpu
+def test_each_layer_replays_its_own_cuda_graphs(kernel_device, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
+    model, reference = (tiny("llama", num_hidden_layers=3).to(kernel_device) for _ in range(2))
+    hf.apply(model, cuda_graphs=True)
+    for _ in range(4):
+        replays.clear()
+        assert_same_step(model, reference, batch(2, 6, device=kernel_device))
+    assert len(set(replays)) == 2 * (3 + 1)  # Both passes of each layer, and of the norm.
+
+
+def test_cuda_graphs_need_compiled_layers():
+    with pytest.raises(ValueError, match="compile_layers is False"):
+        hf.apply(tiny("llama"), compile_layers=False, cuda_graphs=True)
