@@ -24,8 +24,10 @@ from truefold.backends.compiler.jit.passes import (
     experts,
     head,
     masks,
+    narrowing,
     one_hot,
     products,
+    relu_masks,
     siblings,
 )
 from truefold.backends.compiler.jit.program import AtenProgram, Program
@@ -92,9 +94,10 @@ class _Compilation:
             one_hot.sum_in_closed_form(module.graph)
             experts.gather_by_inverse(module.graph)
             experts.add_gathered_rows(module.graph)
-            convolutions.save_narrow_indices(module.graph)
+            narrowing.narrow_indices(module.graph)
             products.pad_odd_products(module.graph)
             channels_last.convolve_channels_last(module.graph)
+            relu_masks.recompute_masks(module.graph)
         module.graph.eliminate_dead_code()
 
     def _partition(

@@ -143,3 +143,17 @@ def test_sibling_layers_share_their_backward_products(kernel_device, has_bias):
     args = [torch.randn(each, device=kernel_device) / 4 for each in sizes]
     _, backward = assert_same(function, *args, tolerance=0.03).graphs
     assert [row.calls for row in backward.left if row.operation == "mm"] == [2]
+
+
+@pytest.mark.parametrize("after", [torch.relu, torch.neg])
+def test_batch_norm_is_one_group_each_way_which_never_reads_its_result(
+    kernel_device, planned, after
+):
+    def function(x, weight, bias):
+        return after(F.batch_norm(x, *running, weight, bias, training=True))
+
+    running = [torch.ones(4, device=kernel_device) for _ in range(2)]
+    args = [torch.randn(each, device=kernel_device) for each in ((3, 4, 5, 5), (4,), (4,))]
+    found = assert_same(function, *args)
+    assert len(fused(found)) == 2 and left(found) == {"update_all"}
+    assert [len(spec.sizes) == 4 and spec.sizes[0] for spec in planned[1].inputs].count(3) == 2

@@ -1,4 +1,4 @@
-"""Cheaper forms of a convolutional network's calls."""
+"""Gives convolutions the operands that cuDNN is quickest on."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
-from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import export
-
-aten = torch.ops.aten
 
 _PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 # cuDNN's tensor core kernels take channels in multiples of this.
@@ -75,22 +72,10 @@ def _padded(x: Tensor, ends: list[Any]) -> Tensor:
 
 
 def _cells_as_channels(x: Tensor, tall: int, wide: int) -> Tensor:
-    cells = x.unflatten(3, (-1, wide)).unflatten(2, (-1, tall))
+    cells: Tensor = x.unflatten(3, (-1, wide)).unflatten(2, (-1, tall))
     return cells.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
 
 
 def _pair(value: Any) -> list[Any]:
     pair = (value[0], value[-1]) if isinstance(value, list | tuple) else (value, value)
     return [export.size_key(each) if isinstance(each, torch.SymInt) else each for each in pair]
-
-
-def save_narrow_indices(graph: Graph) -> None:
-    """Offers max pooling's indices for saving in 16 or 32 bits. In 64 they outweigh its result."""
-    for node in editing.calls(graph, aten.max_pool2d_with_indices_backward.default):
-        given = export.named_arguments(node)
-        indices, (height, width) = given["indices"], given["self"].meta["val"].shape[-2:]
-        if isinstance(places := height * width, int) and places < 1 << 31:
-            dtype = torch.int16 if places < 1 << 15 else torch.int32
-            narrow = editing.insert(indices.next, aten._to_copy.default, indices, dtype=dtype)
-            wide = editing.insert(node, aten._to_copy.default, narrow, dtype=torch.int64)
-            node.replace_input_with(indices, wide)

@@ -59,10 +59,10 @@ def add_gathered_rows(graph: Graph) -> None:
     """Writes out a sum of a few gathered rows, so that it can share a kernel with a norm."""
     for node in editing.calls(graph, aten.sum.dim_IntList):
         given, result = export.named_arguments(node), node.meta["val"]
-        rows, dims = given["self"], given["dim"] or ()
+        rows, dims = given["self"], given["dim"] or []
         if editing.base_of(rows).target not in _GATHERS or len(dims) != 1 or given["keepdim"]:
             continue
-        dim, *_ = dims
+        (dim,) = dims
         count, is_last = rows.meta["val"].shape[dim], dim in (-1, result.dim())
         if is_last or not isinstance(count, int) or not 1 <= count <= _MOST_ROWS:
             continue

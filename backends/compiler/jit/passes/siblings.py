@@ -37,7 +37,7 @@ def merge_linear_layers(graph: Graph) -> None:
 def linear_layers(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
 ) -> Any:
-    return _Layers.apply(x.to(dtype), len(weights), *weights, *biases)
+    return _Layers.apply(x.to(dtype), len(weights), *weights, *biases)  # type: ignore[no-untyped-call]
 
 
 class _Layers(torch.autograd.Function):
@@ -49,7 +49,7 @@ class _Layers(torch.autograd.Function):
         ctx.widths = [len(each) for each in parameters[:count]]
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
-        biases = [each.to(x.dtype) for each in parameters[count:]] or [None] * count
+        biases = list[Any](each.to(x.dtype) for each in parameters[count:]) or [None] * count
         return tuple(map(F.linear, [x] * count, weight.split(ctx.widths), biases))
 
     @staticmethod
