@@ -1,8 +1,10 @@
-"""Results as a Markdown table that also reads well in a terminal."""
+"""Results as a Markdown table that also reads well in a terminal, or as CSV."""
 
 from __future__ import annotations
 
+import csv
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -14,6 +16,14 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
         for row in cells
     )
+
+
+def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]], path: Path) -> None:
+    """The same cells, but that None is empty."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        lines = (["" if cell is None else text(cell) for cell in row] for row in rows)
+        csv.writer(file, lineterminator="\n").writerows([header, *lines])
 
 
 def text(value: object) -> str:

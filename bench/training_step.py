@@ -2,53 +2,48 @@
 
 A step is the model's own loss with its default dropout, the backward pass, clipping and AdamW. The
 peers use `clip_grad_norm_` and torch's fused AdamW, and we use ours. Every compiler is given the
-same function, which returns the loss. Each row has a process of its own, with empty caches. The
-rows of a few models take their first steps side by side, and are then timed one at a time.
+same function, which returns the loss. Each row has a process of its own, with empty caches. Rows
+take their first steps side by side, each on its share of the cores, and are timed one at a time.
 
-Usage: python -m bench.training_step [--models=Llama,BERT] [--together=1] [--logits] [--toy]
+Usage: python -m bench.training_step [--models=Llama,BERT] [--together=1] [--logits] [--report=DIR]
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
-import itertools
-import math
-import multiprocessing
-import os
-import tempfile
 import time
-from collections.abc import Sequence
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from absl import app, flags
 
-from bench import contest, table, timing
+from bench import side_by_side, table, timing, training_report
 from bench.training_models import CASES, Case
+from bench.training_report import Result
 from truefold import optim
 
 # For each, torch.compile's backend and mode.
 CONTENDERS: dict[str, tuple[str | None, str | None]] = {
-    "eager": (None, None),
-    "Liger": (None, None),
     "Inductor": ("inductor", None),
     "Inductor, reduce-overhead": ("inductor", "reduce-overhead"),
     "truefold": ("truefold", None),
     "truefold, reduce-overhead": ("truefold", "reduce-overhead"),
     "truefold, hf.apply": (None, None),
+    "eager": (None, None),
+    "Liger": (None, None),
 }
 _LIGER = {"LlamaForCausalLM": "llama", "MixtralForCausalLM": "mixtral"}
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TRUEFOLD_CACHE_DIR")
 _WARM_UP_STEPS = 4
 
 _MODELS = flags.DEFINE_list("models", list(CASES), "Which to train.")
 _WHO = flags.DEFINE_multi_enum("who", list(CONTENDERS), list(CONTENDERS), "The contenders.")
-_TOGETHER = flags.DEFINE_integer(
-    "together", 13, "Rows that compile at once; 1 for true first steps."
-)
+_TOGETHER = flags.DEFINE_integer("together", 12, "Rows that compile at once, and share the cores.")
 _LOGITS = flags.DEFINE_bool("logits", False, "Compile the model itself, which returns its logits.")
-_PATIENCE = flags.DEFINE_integer("patience", 240, "Seconds after which a row is given up.")
+_PATIENCE = flags.DEFINE_integer("patience", 400, "Seconds after which a row is given up.")
+_REPORT = flags.DEFINE_string("report", None, "A folder for the CSV and the plot.")
 _TOY = flags.DEFINE_bool("toy", False, "Try the benchmark out on the CPU, at a tiny size.")
 
 
@@ -58,17 +53,6 @@ class Job(NamedTuple):
     case: Case
     device: str
     logits: bool
-
-
-class Result(NamedTuple):
-    """The memory that is reserved includes that of CUDA graphs, which is not seen as allocated."""
-
-    step_ms: float
-    allocated_mb: float
-    reserved_mb: float
-    first_step_s: float
-    first_loss: float
-    fifth_loss: float
 
 
 class Training:
@@ -105,107 +89,53 @@ class Training:
         return loss.detach()
 
 
-def measure(job: Job, parent: Connection) -> Result:
-    training, on_gpu = Training(job), job.device == "cuda"
-    start = time.perf_counter()
+def get_ready(job: Job) -> Callable[[], tuple[float, ...]]:
+    """Takes the first steps, and gives the function that measures a `Result`'s fields."""
+    training, start = Training(job), time.perf_counter()
     losses = [training.step().item()]
     first = time.perf_counter() - start
     losses += [training.step().item() for _ in range(_WARM_UP_STEPS)][-1:]
     torch.cuda.empty_cache()
-    parent.send("ready")
-    parent.recv()
-    if not on_gpu:
-        return Result(timing.wall_microseconds(training.step, 1, 1) / 1e3, 0, 0, first, *losses)
-    torch.cuda.reset_peak_memory_stats()
-    step = timing.wall_microseconds(training.step, calls=4, runs=5)
-    peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    return Result(step / 1e3, peaks[0] / 1e6, peaks[1] / 1e6, first, *losses)
 
+    def measure() -> tuple[float, ...]:
+        if job.device != "cuda":
+            return timing.wall_microseconds(training.step, 1, 1) / 1e3, 0, 0, first, *losses
+        torch.cuda.reset_peak_memory_stats()
+        step = timing.wall_microseconds(training.step, calls=5, runs=3)
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        return step / 1e3, peaks[0] / 1e6, peaks[1] / 1e6, first, *losses
 
-def child(job: Job, parent: Connection, caches: str) -> None:
-    os.environ.update({name: os.path.join(caches, name) for name in _CACHES})
-    outcome = contest.cell(f"{job.name}, {job.who}", measure, job, parent)
-    parent.send(tuple(outcome) if isinstance(outcome, Result) else outcome)
-
-
-def _reply(pipe: Connection, deadline: float) -> Any:
-    try:
-        return pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else "timed out"
-    except EOFError:
-        return "crashed"
-
-
-def run(jobs: Sequence[Job]) -> list[Result | str]:
-    context, results = multiprocessing.get_context("spawn"), list[Result | str]()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        pipes, processes = [], []
-        for number, job in enumerate(jobs):
-            ours, theirs = context.Pipe()
-            processes.append(
-                context.Process(target=child, args=(job, theirs, f"{folder}/{number}"))
-            )
-            processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
-        deadline = time.monotonic() + _PATIENCE.value
-        states = [_reply(pipe, deadline) for pipe in pipes]
-        for state, process in zip(states, processes, strict=True):
-            if state != "ready":
-                process.kill()
-        for state, pipe, process in zip(states, pipes, processes, strict=True):
-            if state == "ready":
-                pipe.send("go")
-                state = _reply(pipe, time.monotonic() + _PATIENCE.value)
-            results.append(Result(*state) if isinstance(state, tuple) else state)
-            process.kill()
-            process.join()
-    return results
-
-
-def rows_of(name: str, results: dict[str, Result | str]) -> list[list[Any]]:
-    """A row whose first loss is not eager's, within what dropout can change, shows no time."""
-    eager, rows = results.get("eager"), list[list[Any]]()
-    for who, result in results.items():
-        if isinstance(result, Result) and isinstance(eager, Result):
-            agrees = math.isclose(result.first_loss, eager.first_loss, rel_tol=0.02)
-            result = result if agrees else f"disagrees: a loss of {result.first_loss:.3g}"
-        rows.append([name, who, *([result, *[None] * 5] if isinstance(result, str) else result)])
-    return rows
-
-
-def speedup(rows: list[list[Any]]) -> float | None:
-    """Our best row against Inductor's."""
-    times = [(who, ms) for _, who, ms, *_ in rows if isinstance(ms, float)]
-    theirs, ours = (
-        min((ms for who, ms in times if who.startswith(name)), default=None)
-        for name in ("Inductor", "truefold")
-    )
-    return contest.ratio(theirs, ours)
+    return measure
 
 
 def main(_: list[str]) -> None:
     if not _TOY.value:
         timing.require_gpu()
     cases = {name: CASES[name].toy() if _TOY.value else CASES[name] for name in _MODELS.value}
+    # By contender, so that the rows which get ready together take about as long.
     jobs = [
         Job(name, who, case, "cpu" if _TOY.value else "cuda", _LOGITS.value)
-        for name, case in cases.items()
         for who in _WHO.value
+        for name, case in cases.items()
         if who != "Liger" or case.architecture in _LIGER
     ]
     results: dict[str, dict[str, Result | str]] = {name: {} for name in cases}
     for start in range(0, len(jobs), _TOGETHER.value):
         batch = jobs[start : start + _TOGETHER.value]
-        for job, result in zip(batch, run(batch), strict=True):
-            results[job.name][job.who] = result
-            print(f"{job.name}, {job.who}: {result}", flush=True)
-    rows = {name: rows_of(name, found) for name, found in results.items()}
-    header = ["model", "", "step, ms", "peak MB", "reserved MB", "first step, s"]
-    header += ["first loss", "fifth loss"]
-    print(f"\n{timing.machine()}\n\n{table.markdown(header, itertools.chain(*rows.values()))}\n")
-    speedups = {name: speedup(each) for name, each in rows.items()}
-    speedups["geometric mean"] = contest.geometric_mean(speedups.values())
-    print(table.markdown(["model", "Inductor's time / ours"], speedups.items()))
+        contenders = {job[:2]: functools.partial(get_ready, job) for job in batch}
+        measured = side_by_side.run(contenders, _PATIENCE.value, cold=True)
+        for name, who in contenders:
+            found = measured.get((name, who))
+            results[name][who] = Result(*found) if found else "failed"
+            print(f"{name}, {who}: {results[name][who]}", flush=True)
+    results = {name: training_report.checked(found) for name, found in results.items()}
+    rows = training_report.rows(results)
+    tables = table.markdown(training_report.COLUMNS, rows), training_report.summary(results)
+    print("", timing.machine(), *tables, sep="\n\n")
+    if _REPORT.value:
+        stem = Path(_REPORT.value, "training-step")
+        table.write_csv(training_report.COLUMNS, rows, stem.with_suffix(".csv"))
+        training_report.plot(results, timing.machine(), stem.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -25,17 +25,19 @@ def build(name, device, **changes):
     transformers = pytest.importorskip("transformers", reason="the models are transformers'")
     torch.manual_seed(0)
     cls = getattr(transformers, name)
-    config = cls.config_class(**_CONFIGS[name] | changes)
-    config.update({key: 0.0 for key in config.to_dict() if key.endswith(("pdrop", "dropout_prob"))})
+    config = cls.config_class(**_CONFIGS.get(name, {}) | changes)
+    chances = ("pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith(chances)})
     model = cls(config).to(device).train()
     if name == "GPT2LMHeadModel":
         model.loss_type = "ForCausalLM"  # Else it logs a warning, which breaks the graph.
     return model
 
 
-def batch(name, device, length=6):
+def batch(name, device, rows=3, length=None):
+    """`length` counts the tokens of a row, or the pixels of an image's side."""
     if "Image" in name:
-        pixels = torch.randn(3, 3, 16, 16, device=device)
-        return {"pixel_values": pixels, "labels": torch.randint(2, (3,), device=device)}
-    tokens = torch.randint(99, (3, length), device=device)
+        pixels = torch.randn(rows, 3, length or 16, length or 16, device=device)
+        return {"pixel_values": pixels, "labels": torch.randint(2, (rows,), device=device)}
+    tokens = torch.randint(99, (rows, length or 6), device=device)
     return {"input_ids": tokens, "labels": tokens.clone()}
