@@ -196,7 +196,7 @@ def test_a_graph_that_cannot_be_recorded_says_why(kernel_device, replays):
     "name", ["GPT2LMHeadModel", "BertForMaskedLM", "ResNetForImageClassification"]
 )
 def test_a_real_model_trains_as_in_the_default_mode(kernel_device, replays, name):
-    batch, curves = architectures.batch(name, kernel_device, 16), []
+    batch, curves = architectures.batch(name, kernel_device, length=16), []
     for mode in ("default", "reduce-overhead"):
         model, losses = architectures.build(name, kernel_device), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
