@@ -57,8 +57,9 @@ def _after_convolution(relu: Node, terms: list[Node]) -> None:
         return
     terms.remove(convolution := max(candidates))
     biases = [each for each in terms if _shape(each) == [_shape(convolution)[1], 1, 1]]
-    residual, *more = [each for each in terms if each not in biases] or [None]
-    if more or not biases or (residual and _shape(residual) != _shape(convolution)):
+    rest = [each for each in terms if each not in biases]
+    residual = rest[0] if rest else None
+    if rest[1:] or not biases or (residual and _shape(residual) != _shape(convolution)):
         return
     if residual and not convolution_passes.has_format(residual, torch.channels_last):
         return

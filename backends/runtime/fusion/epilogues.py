@@ -22,9 +22,16 @@ def linear_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def convolution_relu(
-    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *steps: Sequence[int]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
 ) -> Tensor:
-    """`relu(conv2d(x, weight, bias, *steps) + residual)`. `steps` are stride, padding, dilation."""
+    """`relu(conv2d(x, weight, bias, stride, padding, dilation) + residual)`."""
+    steps = stride, padding, dilation
     largest = x.numel() // x.shape[1] * max(weight.shape[:2])
     if not (x.is_cuda and torch.backends.cudnn.enabled and largest <= _MAX_ELEMENTS):
         result = F.conv2d(x, weight, bias, *steps)
