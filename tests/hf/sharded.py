@@ -5,11 +5,11 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from tests.hf import training
 from tests.hf.models import tiny
-from truefold import hf
+from truefold import hf, optim
 
 
 def own_batch(rank, device):
@@ -64,11 +64,25 @@ def fsdp2(device, head):
     return {name: g.full_tensor() for name, g in training.gradients(model).items()}, len(reduced)
 
 
-def trainers(folder):
-    """Runs a Trainer on every rank, with `hf.apply` and without."""
+def as_under_torchrun():
     rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def sharded_trainers(folder):
+    """What a Trainer logs under FSDP2, with `hf.apply` and without."""
+    as_under_torchrun()
+    ours, reference = (training.trainer(tiny("llama"), folder, fsdp=True) for _ in range(2))
+    hf.apply(ours).train()
+    reference.train()
+    assert isinstance(ours.model, FSDPModule) and isinstance(ours.optimizer.optimizer, optim.AdamW)
+    return training.logged(ours), training.logged(reference)
+
+
+def trainers(folder):
+    """Runs a Trainer on every rank, with `hf.apply` and without."""
+    as_under_torchrun()
     ours, reference = (training.trainer(tiny("llama"), folder, use_cpu=True) for _ in range(2))
     hf.apply(ours, compile_layers=False).train()
     reference.train()

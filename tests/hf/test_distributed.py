@@ -20,3 +20,9 @@ def test_ddp_and_fsdp2(tmp_path, backend, device, count):
         for gradients, sent_early in results:
             torch.testing.assert_close(gradients, training.gradients(model), atol=1e-5, rtol=1e-4)
             assert sent_early > 1
+
+
+@pytest.mark.gpu  # Accelerate shards only on GPUs.
+def test_a_trainer_under_fsdp2(tmp_path):
+    ((ours, reference),) = ranks.run(sharded.sharded_trainers, 1, tmp_path, backend="nccl")
+    assert ours and ours == pytest.approx(reference, rel=1e-3)
