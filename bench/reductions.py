@@ -5,24 +5,23 @@ Usage: python -m bench.reductions [--shapes=other] [--report=DIR]
 
 from __future__ import annotations
 
+import contextlib
 import csv
-import dataclasses
 import functools
 import multiprocessing
 import os
 import statistics
 import types
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.synchronize import Lock
 from pathlib import Path
 from typing import Any
 
 import torch
 from absl import app, flags
-from tqdm import tqdm
 
-from bench import reduction_suite, table, timing
+from bench import reduction_suite, side_by_side, table, timing
 from bench.reduction_suite import Case
 from truefold import compat, reductions
 
@@ -36,6 +35,12 @@ _COLUMNS = ["shape", "dim", "dtype", "operation", *(f"{name}_us" for name in _TI
 _LARGE_BYTES = 64 << 20
 # Below this, a call's host time can exceed its kernel's.
 _SMALL_BYTES = 40 << 20
+_RUNS = 7
+# Each holds about 2 GB of the card.
+_MOST_WORKERS = 16
+_SECONDS_FOR_A_CASE = 20
+
+Function = Callable[[torch.Tensor], Any]
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,6 @@ class Row:
     """Microseconds on the GPU, and for small inputs, of wall time per call."""
 
     case: Case
-    floor: float
     ours: float
     mask_and_sum: float
     eager: float
@@ -52,62 +56,86 @@ class Row:
     extra_share: float
 
     @property
+    def floor(self) -> float:
+        return self.case.floor_microseconds()
+
+    @property
     def best_peer(self) -> float:
         return min(self.eager, self.inductor or self.eager)
 
 
-@functools.cache
-def _compiled(case: Case) -> Callable[[torch.Tensor], Any]:
+def _tuned_inductor(case: Case, card: Lock) -> Function:
+    """Compiles beside the other workers, then takes the `card` for the call that autotunes."""
+    from torch._inductor import compile as inductor
+
     # Dynamo keeps its guards by code object, and a call must not pay for the other cases'.
     plain = case.function(torch)
     own = types.FunctionType(plain.__code__.replace(), plain.__globals__, closure=plain.__closure__)
-    # A choice of configuration made by a worker, on a busy card, must not reach the timing.
-    options: dict[str, Any] = {"autotune_local_cache": False}
-    return torch.compile(own, dynamic=False, fullgraph=True, options=options)
+    with contextlib.ExitStack() as held:
+
+        def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+            compiled = inductor(graph, inputs, {"autotune_local_cache": False})
+            held.enter_context(card)
+            return compiled
+
+        function: Function = torch.compile(own, backend=backend, dynamic=False, fullgraph=True)
+        function(case.tensor())
+        torch.cuda.synchronize()
+    return function
 
 
-def _calls(case: Case, inductor: bool) -> dict[str, Callable[[], Any]]:
-    functions = {"ours": case.function(), "eager": case.function(torch)}
-    if inductor:
-        functions["inductor"] = _compiled(case)
-    return {name: functools.partial(each, case.tensor()) for name, each in functions.items()}
+def _get_ready(cases: Sequence[Case], inductor: bool, card: Lock) -> Callable[[], list[Row]]:
+    """Compiles a worker's `cases`. It runs a kernel only while it holds the `card`."""
+    arch, compiled = "sm_{}{}".format(*torch.cuda.get_device_capability()), {}
+    for case in cases:
+        with card:
+            x = case.tensor()
+            torch.cuda.synchronize()
+        reductions.precompile(case.function(), x, arch=arch)
+        with compat.override(tl_reduce=False):
+            reductions.precompile(case.function(), x, arch=arch)
+        if inductor:
+            compiled[case] = _tuned_inductor(case, card)
+        torch.cuda.empty_cache()
+
+    def measure_all() -> list[Row]:
+        rows = [measure(case, compiled.get(case)) for case in cases]
+        torch.cuda.empty_cache()
+        return rows
+
+    return measure_all
 
 
-def _warm(case: Case, inductor: bool) -> None:
-    calls = _calls(case, inductor)
-    for call in calls.values():
-        call()
-    with compat.override(tl_reduce=False):
-        calls["ours"]()
+def measure_on_all_cores(cases: Sequence[Case], inductor: bool) -> list[Row]:
+    """Workers compile together, and then each times its own cases while the others sleep."""
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    card = multiprocessing.get_context("spawn").Lock()
+    shares = {
+        f"worker {n}": functools.partial(_get_ready, cases[n::workers], inductor, card)
+        for n in range(workers)
+    }
+    done = side_by_side.run(shares, patience=_SECONDS_FOR_A_CASE * len(cases))
+    found = {row.case: row for rows in done.values() for row in rows}
+    return [found[case] for case in cases if case in found]
 
 
-def compile_all(cases: Sequence[Case], inductor: bool) -> None:
-    """Fills the compilers' caches from several processes, then autotunes here, alone."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    workers, warm = max(1, (os.cpu_count() or 1) // 2), functools.partial(_warm, inductor=inductor)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(warm, cases), "compiling", len(cases), disable=None))
-    for case in tqdm(cases, "autotuning", disable=None):
-        warm(case)
-
-
-def measure(case: Case, inductor: bool) -> Row:
-    calls = _calls(case, inductor)
+def measure(case: Case, inductor: Function | None) -> Row:
+    functions = {"ours": case.function(), "eager": case.function(torch), "inductor": inductor}
+    calls = {name: functools.partial(f, case.tensor()) for name, f in functions.items() if f}
     expected = calls["eager"]()
     check = functools.partial(torch.testing.assert_close, expected=expected, rtol=0.02, atol=0.02)
     if reductions.explain(case.function(), case.tensor()).route != "gpu":
         raise RuntimeError(f"{case} does not reach our kernels")
     for call in calls.values():
         check(call())
-    times = {name: timing.gpu_microseconds(call) for name, call in calls.items()}
+    times = {name: timing.gpu_microseconds(call, _RUNS) for name, call in calls.items()}
     with compat.override(tl_reduce=False):
         check(calls["ours"]())
-        mask_and_sum = timing.gpu_microseconds(calls["ours"])
+        mask_and_sum = timing.gpu_microseconds(calls["ours"], _RUNS)
     small = case.input_bytes < _SMALL_BYTES
     wall = [timing.wall_microseconds(call) if small else None for call in calls.values()]
     return Row(
         case,
-        case.floor_microseconds(),
         times["ours"],
         mask_and_sum,
         times["eager"],
@@ -151,7 +179,8 @@ def summary(rows: Sequence[Row]) -> str:
 
 def cells(row: Row) -> list[object]:
     """`row` under `_COLUMNS`."""
-    case, times = row.case, (*dataclasses.astuple(row)[1:6], *row.wall)
+    case = row.case
+    times = (row.floor, row.ours, row.mask_and_sum, row.eager, row.inductor, *row.wall)
     return [*case.label.split(", "), case.dtype, case.operation, *times]
 
 
@@ -193,9 +222,9 @@ def main(_: list[str]) -> None:
     timing.require_gpu()
     shapes = reduction_suite.SHAPES if _SHAPES.value == "suite" else reduction_suite.OTHER_SHAPES
     cases = reduction_suite.cases(shapes)
-    compile_all(cases, _INDUCTOR.value)
-    rows = [measure(case, _INDUCTOR.value) for case in tqdm(cases, "timing", disable=None)]
-    report = f"{timing.machine()}. Microseconds.\n\n{summary(rows)}\n"
+    rows = measure_on_all_cores(cases, _INDUCTOR.value)
+    count = f"{len(rows)} of {len(cases)} cases"
+    report = f"{timing.machine()}. Microseconds, for {count}.\n\n{summary(rows)}\n"
     print(report, table.markdown(_COLUMNS, map(cells, rows)), sep="\n")
     if _REPORT.value:
         stem = Path(_REPORT.value, f"reductions-{_SHAPES.value}")
@@ -203,6 +232,8 @@ def main(_: list[str]) -> None:
         stem.with_suffix(".md").write_text(report)
         write_csv(rows, stem.with_suffix(".csv"))
         plot(rows, timing.machine(), stem.with_suffix(".png"))
+    if len(rows) < len(cases):
+        raise SystemExit(f"only {count} were measured")
 
 
 if __name__ == "__main__":
