@@ -53,7 +53,7 @@ _MOVES = [
 
 def neighbours(choice: Choice, length: int) -> list[Choice]:
     """`choice`, and the valid choices one move away."""
-    tile, splits = choice
+    tile, splits = dataclasses.replace(choice[0], fitted=False), choice[1]
     found = [choice]
     for move in _MOVES:
         now = (tile.rows, tile.lanes, tile.unroll, tile.warps, splits if tile.split else 4)

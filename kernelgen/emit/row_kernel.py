@@ -18,7 +18,7 @@ from truefold.kernelgen.emit.addressing import ALWAYS, Addresser, Place, Reach
 from truefold.kernelgen.emit.evaluator import Evaluator
 from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.generated import Generated, finish_sweep
-from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier
+from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier, shape_of
 from truefold.kernelgen.ir.computation import Store, roots_of
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, where
 from truefold.kernelgen.ir.monoids import State
@@ -27,6 +27,11 @@ from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, stages
 from truefold.kernelgen.tiling.kernel_spec import KernelSpec
 
 _ZERO = const(0, torch.int32)
+# Two instructions for a pair of bf16, where the compiler takes three.
+_WIDEN = (
+    'tl.inline_asm_elementwise("shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", '
+    "[{}.to(tl.bfloat16)], tl.float32, True, 2)"
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,12 +81,12 @@ class RowKernel:
             for blocks in self._loops():
                 values.serial_folds(lifted, blocks)
                 for fold, (so_far,) in runs.items():
-                    states = [so_far, *(values.lifted(fold, block) for block in blocks)]
+                    states = [so_far, *(self._lifted(fold, block) for block in blocks)]
                     folder.update(so_far, folder.in_thread(fold.detail.reduction, states, in_order))
                 values.store(self._early_stores, blocks)
         else:
             runs = {
-                fold: [values.lifted(fold, block) for block in self._whole_row] for fold in folds
+                fold: [self._lifted(fold, block) for block in self._whole_row] for fold in folds
             }
         for fold, run in runs.items():
             widths = [(tile.lanes, run)]
@@ -122,6 +127,27 @@ class RowKernel:
         again = self._tile.looped and not self._tile.split and self.stages
         self._values.prepare([*values, *roots_of(stores)], policy if again else "")
 
+    def _lifted(self, fold: Node, block: Place) -> State:
+        first, *others = self._values.lifted(fold, block)
+        if self._widens_pairs(fold):
+            text = _WIDEN.format(self._writer.tensor(first))
+            first = self._writer.let("wide", text, torch.float32, shape_of(first))
+        return first, *others
+
+    def _widens_pairs(self, fold: Node) -> bool:
+        """Whether `fold` takes vectors of bf16 as they were loaded, and nothing else uses them."""
+        element = fold.args[0]
+        return (
+            element.op is Op.LOAD
+            and element.detail.dtype is torch.bfloat16
+            # In a loop, the compiler does better by comparing pairs as they are.
+            and not (fold.detail.reduction.combine and self._tile.looped)
+            and sum(map(len, self.stages)) == 1
+            and not (self._element_stores or self._early_stores)
+            and self._tile.vector > 1
+            and "tl_inline_asm" in self._spec.flags
+        )
+
     def _state_of(self, fold: Node) -> State:
         if fold not in self._states:
             stage = next(each for each in self.stages if fold in each)
@@ -155,8 +181,14 @@ class RowKernel:
     def _whole_row(self) -> list[Place]:
         if not self._spec.reduced:
             return [Place(Reach.LANE, const(0, self._at.index_dtype), outer=self._at.rows)]
-        starts = range(0, self._tile.lanes * self._tile.unroll, self._tile.lanes)
-        return [self._block(const(start, self._at.index_dtype), self._end) for start in starts]
+        tile = self._tile
+        full = tile.unroll - (tile.lanes > 1) if tile.fitted else 0
+        return [
+            self._block(
+                const(n * tile.lanes, self._at.index_dtype), None if n < full else self._end
+            )
+            for n in range(tile.unroll)
+        ]
 
     def _block(self, start: Node, end: Node | None) -> Place:
         keep, lane = self._writer.keep, self._at.arange(Shape(lanes=self._tile.lanes))

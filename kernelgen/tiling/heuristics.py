@@ -1,8 +1,9 @@
 """The rule that picks a schedule and a tile from the sizes. There is no autotuning.
 
-The tiles come from `bench/reductions_tune.py` on an H100, and the thresholds between them are
-estimates from its shapes. The rule also keeps the classes of kernel few: sizes are arguments, and
-choose a kernel only by their rough magnitude and their alignment.
+The tiles come from `bench/reductions_tune.py` on an H100 and from models' kernels on an H200, and
+the thresholds between them are estimates. The rule also keeps the classes of kernel few: sizes are
+arguments, and choose a kernel only by their rough magnitude and their alignment, except where a
+large 16-bit tensor has its tile fitted to its rows.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _ONE_LAUNCH = 32768
 _CACHED_BYTES = 24 << 20
 # A matrix of partial sums is no larger. Most of the time that it takes to fold is latency.
 _SMALL_BYTES = 5 << 20
+# In elements.
+_LARGE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,26 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def by_size(layout: Layout, work: Workload, processors: int) -> Choice:
+    tile, splits = _by_magnitude(layout, work, processors)
+    if not tile.looped and layout.reduced and _repays_fitting(layout):
+        # The aligned middle of a peeled row is a whole number of vectors.
+        unroll = ceil_div(layout.length - layout.length % (tile.peel or 1), tile.lanes)
+        # Masks alone cost too little to make another kernel, but for a heavy state or many blocks.
+        if unroll < tile.unroll or unroll > UNROLLED or work.is_heavy:
+            tile = dataclasses.replace(tile, unroll=unroll, fitted=True)
+    return tile, splits
+
+
+def _repays_fitting(layout: Layout) -> bool:
+    """Narrow types are short of instructions, and a large tensor is worth a kernel of its own."""
+    return isinstance(layout.length, int) and layout.item_bytes < 4 and _is_large(layout)
+
+
+def _is_large(layout: Layout) -> bool:
+    return layout.known(layout.rows * layout.length >= _LARGE)
+
+
+def _by_magnitude(layout: Layout, work: Workload, processors: int) -> Choice:
     if layout.serial:
         return _outer_product(layout, work, processors)
     across_rows = layout.across_rows(layout.leader)
@@ -166,6 +189,9 @@ def _scalars(layout: Layout, work: Workload) -> Tile:
         lanes, rows_each = 2 if layout.length <= 64 else 8, 2
     else:
         lanes = min(8, power_of_two(layout.length, 32) // 32) if layout.length <= 1024 else 16
+        if layout.length <= 64 and work.loads == 1 and _repays_fitting(layout):
+            rows_each = 2 if layout.length <= 24 * lanes else 1
+            return Tile(128 // lanes * rows_each, lanes, 32, 4)
         rows_each = 2 if lanes == 1 or work.is_heavy else 1
     return Tile(row_block(layout, 128 // lanes * rows_each), lanes, 8, 4, looped=True)
 
@@ -267,6 +293,9 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     if work.lane_by_lane:
         tile = Tile(row_block(layout, 128), 1, 8, 1, vector, across_rows=True, looped=True)
         return _split(tile, layout, work, 32 * processors)
+    costly = work.stages and work.loads == 1 and not work.is_light
+    if layout.length <= 32 and costly and vector > 1 and _repays_fitting(layout):
+        return Tile(256, 1, 32, 4, vector, across_rows=True), 1
     if layout.length <= 32 and work.sweeps > 1:
         if layout.item_bytes < 4:
             return Tile(256, 1, 4, 4, vector, across_rows=True, looped=True), 1
@@ -287,7 +316,8 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
         warps = 4 if layout.item_bytes < 4 or layout.length <= 64 else 8
         return Tile(row_block(layout, 64), 2 * warps, 8, warps, vector, True, looped=True), 1
     if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
-        return Tile(128 * max(per_thread, 2), 1, 4, 4, vector, across_rows=True, looped=True), 1
+        rows, unroll = 128 * max(per_thread, 2), 8 if _is_narrow_variance(layout, work) else 4
+        return Tile(rows, 1, unroll, 4, vector, across_rows=True, looped=True), 1
     if vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64):
         # Unaligned stores leave a part of a sector at each end, so a tile's rows must be wide.
         tile = Tile(64, 16, 8, 16, across_rows=True, looped=True)
@@ -301,13 +331,22 @@ def _column(layout: Layout, work: Workload, processors: int) -> Choice:
     # Eight copies of several loads, or of an activation's gradient, take all the registers.
     crowded = work.loads > 2 or (work.sweeps == 1 and work.element_nodes > 20)
     unroll = 2 if crowded else 4 if work.loads == 2 else 8
+    deep = _is_narrow_variance(layout, work) and _is_large(layout) and layout.length >= 64 * lanes
+    unroll = 16 if deep else unroll
     tile = Tile(rows, lanes, unroll, warps, vector, across_rows=True, looped=True)
     # As many warps as a multiprocessor holds at once, which the state's registers limit.
     resident = 64 if vector == 1 or work.is_light else 16 if work.is_heavy else 32
+    resident = min(resident, 32) if deep else resident
     if work.sweeps > 1 and rows == 64 and layout.item_bytes < 4:
         # In the second sweep each program merges all the splits of its rows, so they must be few.
         resident = 16 if layout.known(layout.rows <= 2048) else resident
     return _split(tile, layout, work, resident // warps * processors)
+
+
+def _is_narrow_variance(layout: Layout, work: Workload) -> bool:
+    """A longer step merges its costly state less often, and keeps more small loads in flight."""
+    alone = work.sweeps == 1 and work.loads == 1 and not work.element_nodes
+    return alone and work.state_bytes == 16 and layout.item_bytes < 4
 
 
 def _whole_columns(layout: Layout, vector: int) -> Tile:
@@ -322,11 +361,12 @@ def _batch_norm(layout: Layout, work: Workload, processors: int, vector: int) ->
     """Two programs to a multiprocessor, so that all start at once with up to 128 registers."""
     if work.state_bytes < 16 and work.loads <= 5:
         rows, per_thread = 64, vector
-        unroll = 4 if work.read_again and work.loads <= 3 else 2
+        unroll = 2 if not work.read_again or work.loads > 3 else 4 if work.loads > 1 else 8
     else:
         # Each program of a second sweep merges all its splits, and a narrower tile has fewer.
         rows, per_thread = 64 if work.read_again else 32, min(vector, 4)
         unroll = 8 if work.read_again and work.loads == 1 else 4 if work.loads <= 3 else 2
+        unroll = 16 if _is_narrow_variance(layout, work) else unroll
     rows = row_block(layout, rows)
     tile = Tile(rows, 256 * per_thread // rows, unroll, 8, vector, across_rows=True, looped=True)
     splits = 2 * processors // ceil_div(layout.rows, rows)

@@ -32,6 +32,7 @@ class Tile:
         descending: The splits take turns at a row's steps, from its end to its start. The kernel
             before has left the end in the L2 cache, and the one after will find the start there.
         both_ways: With `across_rows`, some operands have their vectors along the rows instead.
+        fitted: It is not `looped`, and a row reaches into its last block. No other needs a mask.
     """
 
     rows: int
@@ -45,6 +46,7 @@ class Tile:
     peel: int = 0
     descending: bool = False
     both_ways: bool = False
+    fitted: bool = False
 
     def merging(self, lane_by_lane: bool) -> Tile:
         """The tile of a kernel that only merges partial states. Its time is all latency."""

@@ -66,3 +66,41 @@ def test_a_small_matrix_is_folded_down_its_columns_at_once(kernel_device, name, 
     torch.testing.assert_close(
         on_kernel(getattr(reductions, name), x, 0), getattr(torch, name)(x, 0)
     )
+
+
+@pytest.fixture
+def everything_is_large(monkeypatch):
+    monkeypatch.setattr(heuristics, "_LARGE", 0)
+    with forcing.using(heuristics.by_size):  # Plans made before and after are dropped.
+        yield
+
+
+@pytest.mark.parametrize("name", ["var_mean", "argmax", "softmax"])
+@pytest.mark.parametrize(
+    ("sizes", "dim"),
+    [((9, 5), 1), ((9, 33), 1), ((9, 84), 1), ((9, 513), 1), ((9, 521), 1), ((21, 40), 0)],
+    ids=str,
+)
+def test_a_large_narrow_tensor_masks_one_block_at_most(
+    kernel_device, everything_is_large, name, sizes, dim
+):
+    x = randn(sizes, kernel_device, torch.bfloat16)
+    source = reductions.explain(getattr(reductions, name), x, dim).source
+    assert "rows of up to" in source
+    assert len(re.findall(r"inside\w* =", source)) <= 1
+    check_against_torch(name, x, dim)
+
+
+def test_a_large_narrow_variance_takes_long_steps_down_columns(kernel_device, everything_is_large):
+    x = randn((2700, 40), kernel_device, torch.bfloat16)
+    assert "128 at a time" in reductions.explain(reductions.var_mean, x, 0).source
+    check_against_torch("var_mean", x, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sum", "var_mean", "argmax", "logsumexp", "softmax"])
+@pytest.mark.parametrize(
+    ("sizes", "dim"), [((1100001, 33), 1), ((66000, 521), 1), ((21, 1600008), 0)], ids=str
+)
+def test_fitted_tiles_at_their_own_sizes(name, sizes, dim):
+    check_against_torch(name, randn(sizes, "cuda", torch.bfloat16), dim)
