@@ -227,7 +227,7 @@ def _long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     peel = full if dense and vector_width(layout, False, (full,)) == 1 else 0
     vector = peel or vector_width(layout, False)
     lone = work.stages == 1 and layout.known(8 * layout.rows <= processors)
-    if lone and work.loads > 4 and layout.length * work.loads > _ONE_LAUNCH:
+    if lone and work.loads > 4 and layout.length <= _ONE_LAUNCH < layout.length * work.loads:
         # The bounds checks of many indices, say: a short row, but too much work for one program.
         tile = Tile(1, 128 * vector, 1, 4, vector, looped=True, peel=peel)
         return _split(tile, layout, work, 2 * processors)
