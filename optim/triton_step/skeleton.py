@@ -45,12 +45,14 @@ class Geometry(NamedTuple):
         chunk: What one program owns.
         block: What it loads at once from dense, aligned tensors.
         strided_block: What it loads at once from others, whose offsets take more registers.
+        prefetch: It loads each dense block while it computes the one before.
     """
 
     chunk: int
     block: int
     strided_block: int
     warps: int
+    prefetch: bool = False
 
 
 def fma_source(oldest: bool) -> str:

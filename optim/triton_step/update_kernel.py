@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from truefold.compat.kernel import KernelSource, Param
 from truefold.optim.engine import quantization, rounding
 from truefold.optim.engine.param_info import Variant
 from truefold.optim.engine.quantization import BLOCK, scale_key
+from truefold.optim.options import NARROW_DTYPES
 from truefold.optim.rules.program import trace
 from truefold.optim.triton_step.arithmetic import Arithmetic
 from truefold.optim.triton_step.skeleton import (
@@ -30,9 +32,14 @@ from truefold.optim.triton_step.skeleton import (
 )
 from truefold.optim.triton_step.tables import NO_GRADIENT, Columns
 
-GEOMETRY = Geometry(chunk=2048, block=512, strided_block=256, warps=2)
-# With 8-bit moments instructions are scarcer than bandwidth, so more elements share a prologue.
-QUANTIZED_GEOMETRY = Geometry(chunk=8192, block=512, strided_block=128, warps=2)
+# By whether the parameter has 16 bits, and whether its moments have 8. The fewer bytes an element
+# has, the longer a thread computes between loads: so it prefetches, and more share a prologue.
+GEOMETRIES = {
+    (False, False): Geometry(chunk=2048, block=512, strided_block=256, warps=2),
+    (False, True): Geometry(chunk=4096, block=512, strided_block=128, warps=2),
+    (True, False): Geometry(chunk=4096, block=512, strided_block=256, warps=2, prefetch=True),
+    (True, True): Geometry(chunk=4096, block=256, strided_block=64, warps=1, prefetch=True),
+}
 
 _HYPERPARAMETER = """
 @triton.jit
@@ -41,9 +48,17 @@ def hyperparameter(words):
 """
 
 
+class _DenseLoop(NamedTuple):
+    """A function that the loop calls, the lines before it, and those before each update."""
+
+    helper: str
+    before: list[str]
+    turn: list[str]
+
+
 def geometry_of(variant: Variant) -> Geometry:
     """How the kernel of `variant` divides its work."""
-    return QUANTIZED_GEOMETRY if variant.quantized else GEOMETRY
+    return GEOMETRIES[variant.param in NARROW_DTYPES, variant.quantized]
 
 
 def columns_of(variant: Variant) -> Columns:
@@ -71,6 +86,7 @@ def update_source(
 
     scales = [scale_key(moment) for moment in _coded(variant)]
     arguments = [f"{each}_at" for each in (*dtypes, *scales)] + ["heads"] * bool(scales)
+    arguments += [f"{each}_raw" for each in _read(variant)]
     arguments += ["element", "key"] * variant.random + ["unscale", "scaled"] * ("grad" in dtypes)
     arguments += [f"has_{moment}" for moment in _optional(variant)]
     block_arguments = ", ".join([*arguments, *arithmetic.shared, "lane"])
@@ -80,13 +96,15 @@ def update_source(
     for each in scales:
         base = pointer(f"{each}_base", quantization.SCALE_DTYPE)
         starts += [f"{each}_first = {base} + first // {BLOCK}"]
-    dense = _lane_lines(variant, geometry.block) + [f"{n}_at = {n}_first + lane" for n in dtypes]
-    dense += ["element = (origin + first).to(tl.int32) + lane"] * variant.random
+    # Only the Tritons that have inline assembly are fit for a loop that carries several blocks:
+    # 2.0.0 gives up its vector accesses, and 2.1 crashes.
+    dense = _dense_loop(variant, geometry.block, geometry.prefetch and inline_asm)
     # The strided loop sets the kernel's register count, and so how many programs run at once.
     strided_block = geometry.strided_block // (2 if variant.random else 1)
     strided = [*_lane_lines(variant, strided_block), *offset_lines(columns, oldest)]
     strided += [f"{n}_at = {pointer(f'{n}_base', kind)} + {n}_offset" for n, kind in dtypes.items()]
     strided += ["element = (origin + element_offset).to(tl.int32)"] * variant.random
+    strided += _load_lines(variant, "count")
     unit = BLOCK if variant.quantized else 8
 
     text = f"""\
@@ -95,6 +113,7 @@ def update_source(
 {fma_source(oldest)}
 {_HYPERPARAMETER}
 {arithmetic.helpers}
+{dense.helper}
 {rounding.SOURCE if variant.random else ""}
 {quantization.SOURCE if variant.quantized else ""}
 
@@ -111,14 +130,15 @@ def {name}(rows, owners, tickets, live, directions, grad_norm, grad_scale, found
         one = (zero + 1).to({type_of(variant.math)})
 {indent(_row_lines(variant, columns), 2)}
 
+        aligned = (({" | ".join(f"{each}_base" for each in dtypes)}) & 15) == 0
+        vectors = tl.where(dense & aligned, count, 0) // {unit} * {unit}
+{indent(starts + dense.before, 2)}
+
 {indent(_group_lines(variant), 2)}
 {indent(arithmetic.scalar_lines, 2)}
 
-        aligned = (({" | ".join(f"{each}_base" for each in dtypes)}) & 15) == 0
-        vectors = tl.where(dense & aligned, count, 0) // {unit} * {unit}
-{indent(starts, 2)}
         for start in range(0, vectors, {geometry.block}):
-{indent(dense, 3)}
+{indent(dense.turn, 3)}
             update({block_arguments}, vectors)
         for start in range(vectors, count, {strided_block}):
 {indent(strided, 3)}
@@ -180,29 +200,65 @@ def _lane_lines(variant: Variant, size: int) -> list[str]:
     ]
 
 
+def _dense_loop(variant: Variant, block: int, prefetch: bool) -> _DenseLoop:
+    """How the loop over dense, aligned elements finds and loads each block."""
+    pointers = _lane_lines(variant, block) + [
+        f"{n}_at = {n}_first + lane" for n in variant.tensors()
+    ]
+    loads = _load_lines(variant, "vectors")
+    numbers = ["element = (origin + first).to(tl.int32) + lane"] * variant.random
+    if not prefetch:
+        return _DenseLoop("", [], pointers + loads + numbers)
+
+    given = [f"{name}_first" for name in dict.fromkeys([*variant.tensors(), *_read(variant)])]
+    arguments = ", ".join([*given, *(f"has_{name}" for name in _optional(variant)), "vectors"])
+    current, ahead = (", ".join(f"{n}_{when}" for n in _read(variant)) for when in ("raw", "next"))
+    helper = f"""
+@triton.jit
+def load_block({arguments}, start):
+{indent(pointers + loads, 1)}
+    return {current}
+"""
+    turn = [f"{current} = {ahead}", f"{ahead} = load_block({arguments}, start + {block})"]
+    return _DenseLoop(helper, [f"{ahead} = load_block({arguments}, 0)"], turn + pointers + numbers)
+
+
+def _load_lines(variant: Variant, end: str) -> list[str]:
+    """Loads one block of everything that the pass reads, as it is stored."""
+    # Without `other`, Triton 2.0.0 lets a masked 16-bit lane spill into its neighbour.
+    return [
+        f"{name}_raw = tl.load({name}_at, mask={_mask(variant, name, end)}, other=0)"
+        for name in _read(variant)
+    ]
+
+
+def _mask(variant: Variant, name: str, end: str = "end") -> str:
+    """Which lanes of the tensor `name` exist."""
+    owners = {scale_key(moment): moment for moment in _coded(variant)}
+    index, name = ("heads", owners[name]) if name in owners else ("lane", name)
+    return f"{index} < {end} * has_{name}" if name in _optional(variant) else f"{index} < {end}"
+
+
 def _block_lines(variant: Variant, arithmetic: Arithmetic) -> list[str]:
-    """The work on one block."""
+    """The work on one block, once it is loaded."""
     dtypes, coded, outputs = variant.tensors(), _coded(variant), arithmetic.outputs
-    ends = dict.fromkeys(dtypes, "end") | {name: f"end * has_{name}" for name in _optional(variant)}
     kinds = {name: "squared" if variant.is_squared(name) else "signed" for name in variant.moments}
 
-    def load(name: str) -> str:
-        # Without `other`, Triton 2.0.0 lets a masked 16-bit lane spill into its neighbour.
-        loaded = f"tl.load({name}_at, mask=lane < {ends[name]}, other=0)"
+    def decode(name: str) -> str:
+        value = f"{name}_raw"
         if name in coded:
-            scale = f"tl.load({scale_key(name)}_at, mask=heads < {ends[name]}, other=0)"
-            loaded = f"decode_{kinds[name]}({loaded}, {scale})"
-        return f"{name}_in = {convert(loaded, dtypes[name], variant.math)}"
+            value = f"decode_{kinds[name]}({value}, {scale_key(name)}_raw)"
+        return f"{name}_in = {convert(value, dtypes[name], variant.math)}"
 
-    def store(name: str, value: str, noise: str | None = None, end: str | None = None) -> str:
+    def store(name: str, value: str, noise: str | None = None, end: str = "end") -> str:
         if noise is None:
             rounded = convert(value, dtypes[name], dtypes[name])
         else:
             kind = "bf16" if dtypes[name] == torch.bfloat16 else "fp16"
             rounded = f"stochastic_{kind}({value}.to(tl.float32), {noise})"
-        return f"tl.store({name}_at, {rounded}, mask=lane < {end or ends[name]})"
+        return f"tl.store({name}_at, {rounded}, mask={_mask(variant, name, end)})"
 
-    lines = [load(name) for name in dtypes if name != "direction" or variant.phase == "apply"]
+    lines = [decode(name) for name in _read(variant) if name in dtypes]
     if variant.rounding == "kahan":
         lines += ["param_in = param_in + compensation_in"]
     if "grad" in dtypes:
@@ -213,7 +269,7 @@ def _block_lines(variant: Variant, arithmetic: Arithmetic) -> list[str]:
     for name, kind in kinds.items():
         value, noise = outputs[name], f"{kind}_noise" if variant.dither_moments else None
         if name in coded:
-            lines += [f"codes, {name}_top = encode_{kind}({value}.to(tl.float32), {noise})"]
+            lines += [f"codes, {scale_key(name)} = encode_{kind}({value}.to(tl.float32), {noise})"]
             value, noise = "codes", None
         lines += [store(name, value, noise)]
     if variant.phase == "direction":
@@ -229,7 +285,7 @@ def _block_lines(variant: Variant, arithmetic: Arithmetic) -> list[str]:
             ]
     if coded:
         lines += ["tl.debug_barrier()  # Several threads read each scale, and one writes it."]
-        lines += [f"tl.store({scale_key(n)}_at, {n}_top, mask=heads < {ends[n]})" for n in coded]
+        lines += [f"tl.store({n}_at, {n}, mask={_mask(variant, n)})" for n in map(scale_key, coded)]
     return lines
 
 
@@ -244,6 +300,12 @@ def _counting_lines(variant: Variant, geometry: Geometry, oldest: bool) -> list[
         "tl.store(step_at + thread, step, mask=last)",
         "tl.store(tickets + owner + thread, 0, mask=last)",
     ]
+
+
+def _read(variant: Variant) -> list[str]:
+    """The tensors that the pass loads."""
+    names = [name for name in variant.tensors() if name != "direction" or variant.phase == "apply"]
+    return [*names, *map(scale_key, _coded(variant))]
 
 
 def _coded(variant: Variant) -> tuple[str, ...]:

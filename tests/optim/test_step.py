@@ -24,7 +24,7 @@ from truefold.compat import versions
 from truefold.optim.aten_step import step as aten_step
 from truefold.optim.triton_step import norm_kernel, skeleton, update_kernel
 
-CHUNK = update_kernel.GEOMETRY.chunk
+CHUNK = update_kernel.GEOMETRIES[False, False].chunk
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -129,6 +129,26 @@ def test_expanded_and_conjugated_gradients(route):
     complex_.grad = torch.randn_like(complex_).conj()
     shadow.step()
     shadow.check()
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
+def test_a_loop_that_prefetches_gives_the_bits_of_one_that_does_not(kernel, state_dtype):
+    geometry = update_kernel.GEOMETRIES[True, state_dtype is not None]
+    assert geometry.prefetch
+    values, grads = torch.randn(2, geometry.chunk + geometry.block + 45).bfloat16()
+    results = []
+    for prefetch in (True, False):
+        param = values.to(kernel.device, copy=True)
+        param.grad = grads.to(kernel.device)
+        optimizer = optim.AdamW([param], lr=0.1, state_dtype=state_dtype)
+        with pytest.MonkeyPatch.context() as patch:
+            chosen = geometry._replace(prefetch=prefetch)
+            patch.setitem(update_kernel.GEOMETRIES, (True, state_dtype is not None), chosen)
+            optimizer.step()
+            optimizer.step()
+        kernel.check(optimizer)
+        results.append((param, optimizer.state[param]))
+    assert_same_bits(*results)
 
 
 def test_the_result_does_not_depend_on_alignment(kernel):
