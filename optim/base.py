@@ -91,7 +91,7 @@ class Optimizer(internals.OptimizerBase):
     @property
     def state(self) -> States:
         """Each parameter's step count and moments, as in torch."""
-        return self._guard.expose()
+        return self._guard.show()
 
     @state.setter
     def state(self, states: States) -> None:
@@ -214,6 +214,7 @@ class Optimizer(internals.OptimizerBase):
 
     def _eager_step(self) -> None:
         groups, rules, stepper = self.param_groups, self._rules(), self._stepper
+        self._guard.reclaim()
         self._tell_schedulers()
         self._follow_shared_values()
         completed: dict[Tensor, State] = {}
@@ -256,7 +257,8 @@ class Optimizer(internals.OptimizerBase):
 
     def _create_state(self) -> None:
         self._place_skipped()
-        self._adopt(completed_state(self.param_groups, self._rules(), self.state))
+        self._guard.reclaim()
+        self._adopt(completed_state(self.param_groups, self._rules(), self._guard.expose()))
 
     def _adopt(self, completed: dict[Tensor, State]) -> None:
         for param, entries in completed.items():

@@ -155,7 +155,9 @@ def settle(values: GroupValues, rule: Rule, group: int) -> GroupValues:
     """
     settled = []
     for scalar, value in zip(rule.scalars, values.scalars, strict=True):
-        if type(value) is not float:
+        if type(value) is int:  # As torch's defaults of 0 are, which should cost no more.
+            value = float(value)
+        elif type(value) is not float:
             _check_kind(scalar, value, f"parameter group {group}")
             value = value if isinstance(value, Tensor) and not value.is_cpu else _number(value)
         # As in torch, a schedule may take the others anywhere. A beta of 1 would divide by zero.

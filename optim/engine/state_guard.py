@@ -9,10 +9,14 @@ then on, for good: nothing tells when the last outside reference is gone.
 A checkpoint needs only the values. So `lend` gives it new dicts, of views whose storage cannot be
 resized. Nothing that is done to those can replace, reshape, move or free a tensor of ours, and
 the state stays private.
+
+Frameworks also look at the state before there is any: Lightning does in every run. They then get
+nothing but an empty dict, and a weak reference does tell when that is gone. See `reclaim`.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from operator import is_
 from typing import Any, NamedTuple
@@ -27,6 +31,13 @@ from truefold.optim.options import Group
 from truefold.optim.rules.rule import Rule
 
 States = defaultdict[Tensor, Any]
+
+
+class _ShownEmpty(defaultdict[Tensor, Any]):
+    """States that were empty when first shown. Unlike its base, it takes weak references."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, *super().__reduce__()[1:]
 
 
 class _Gathered(NamedTuple):
@@ -61,6 +72,22 @@ class StateGuard:
         self._gathered: _Gathered | None = None
         # The storage of each view that was lent, and our tensor.
         self._loans: list[tuple[StorageWeakRef, Tensor]] = []
+
+    def show(self) -> States:
+        """As `expose`, but `reclaim` can undo it while there is no state."""
+        if self.private and not self._states:
+            self._states = _ShownEmpty(dict)
+        return self.expose()
+
+    def reclaim(self) -> None:
+        """Starts afresh, in private, if the state was shown and is empty and nobody kept it."""
+        if isinstance(self._states, _ShownEmpty) and not self._states:
+            shown = weakref.ref(self._states)
+            self._states = defaultdict(dict)
+            if (kept := shown()) is None:
+                self.private = True
+            else:
+                self._states = kept
 
     def expose(self) -> States:
         """The state, for anyone to keep and to do anything with."""

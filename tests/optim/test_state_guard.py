@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import pickle
 import weakref
+from collections import defaultdict
 
 import pytest
 import torch
@@ -46,6 +48,27 @@ def test_state_is_checked_from_the_first_look_on(run, look):
     gc.collect(0)
     assert run.steps(4)
     run.check()
+
+
+def test_a_look_before_there_is_any_state_leaves_it_private(run):
+    assert not list(run.optimizer.state.items())  # As Lightning does.
+    assert not run.steps(4)
+    run.check()
+
+
+@pytest.mark.parametrize("keep", [lambda state: state, lambda state: state.values()])
+def test_empty_state_that_is_kept_stays_the_state(run, keep):
+    kept = keep(run.optimizer.state)
+    assert run.steps(4)
+    assert len(kept) == 2
+    assert type(pickle.loads(pickle.dumps(run.optimizer.state))) is defaultdict
+    run.check()
+
+
+def test_what_is_put_into_empty_state_stays_there(run):
+    run.optimizer.state["note"] = note = {}
+    assert run.steps(4)
+    assert run.optimizer.state["note"] is note
 
 
 def test_a_state_dict_follows_the_steps_and_leaves_the_state_private(run):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from truefold import optim
+from truefold.optim.engine.state_guard import StateGuard
 
 accelerate = pytest.importorskip("accelerate", reason="needs Accelerate")
 lightning = pytest.importorskip("lightning", reason="needs Lightning")
@@ -142,10 +143,17 @@ def _fresh_accelerate():
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("train", [with_trainer, with_lightning, with_accelerate])
-def test_it_follows_torchs_losses_and_resumes(kernel_device, tmp_path, train, precision):
+def test_it_follows_torchs_losses_and_resumes(
+    kernel_device, tmp_path, monkeypatch, train, precision
+):
+    private, note_step = [], StateGuard.note_step
+    monkeypatch.setattr(
+        StateGuard, "note_step", lambda g: private.append(g.private) or note_step(g)
+    )
     expected, reference = train(tmp_path / "torch", precision, ours=False)
     losses, optimizer = train(tmp_path / "ours", precision, ours=True)
     assert [part.route for part in optim.explain(optimizer)] in (["gpu"], ["interpreter"])
+    assert set(private) == {True}, "the framework made the steps check the state"
     assert LIMIT < optimizer.grad_norm < math.inf
     assert losses[-1] < losses[0] - 0.05
     assert losses == pytest.approx(expected, abs=2e-3)
