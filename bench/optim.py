@@ -44,6 +44,9 @@ MODELS: dict[str, Shapes] = {
 }
 SETS = [*itertools.product(("GPT-2", "GPT-2 large"), (FP32, BF16)), ("LoRA", FP32)]
 
+# Long enough to hide the host's work before a run's first launch.
+_RUN_MICROSECONDS = 3e4
+
 _FLOOR = """
 @triton.jit
 def floor(p, g, m, v):
@@ -67,27 +70,30 @@ def make(shapes: Shapes, dtype: torch.dtype, device: str = "cuda") -> list[Tenso
 
 def microseconds(step: Step) -> float:
     """Back-to-back steps. A model is many times the L2 cache, so none finds its data there."""
-    for _ in range(3):
-        step()
-    calls = int(5e4 / timing.wall_microseconds(step, calls=1, runs=1))
-    return timing.wall_microseconds(step, calls=min(max(calls, 3), 50), runs=5)
+    calls = round(_RUN_MICROSECONDS / timing.wall_microseconds(step, calls=1, runs=1))
+    return timing.wall_microseconds(step, calls=min(max(calls, 1), 50), runs=3)
+
+
+def floor(model: str, dtype: torch.dtype) -> float:
+    """The time to read four arrays of the model's size and write three."""
+    return floor_per_byte(dtype) * 7 * dtype.itemsize * sum(map(math.prod, MODELS[model]))
 
 
 @functools.cache
-def floor(model: str, dtype: torch.dtype) -> float:
-    """The best of a few kernels that only read four flat arrays and write three."""
-    size = -(-sum(map(math.prod, MODELS[model])) // 2048) * 2048
+def floor_per_byte(dtype: torch.dtype) -> float:
+    """From the best of a few kernels that only read four long arrays and write three."""
+    size = (1 << 31) // dtype.itemsize
     arrays = [torch.randn(size, dtype=dtype, device="cuda") for _ in range(4)]
     addresses = [array.data_ptr() for array in arrays]
     kind = {FP32: "*fp32", BF16: "*bf16"}[dtype]
     params = tuple(Param(name, kind, divisible_by_16=True) for name in "pgmv")
-    times = []
+    launches = []
     for block in (512, 1024, 2048):
         source = KernelSource("floor", _FLOOR.format(block=block), params)
         kernel = routes.load(source, arrays[0].device)
-        launch = functools.partial(kernel.launch, (size // block, 1, 1), *addresses)
-        times.append(microseconds(launch))
-    return min(times)
+        launches.append(functools.partial(kernel.launch, (size // block, 1, 1), *addresses))
+    least = min(timing.wall_microseconds(launch, calls=2, runs=3) for launch in launches)
+    return least / (7 * dtype.itemsize * size)
 
 
 def ours(params: list[Tensor], *, exposed: bool = False, **options: Any) -> Step:
@@ -189,7 +195,7 @@ def clip_table() -> Rows:
 def rounding_table() -> Rows:
     yield "GPT-2", "bytes an element", "floor", "us a step", "ours / floor", "temporary bytes"
     shapes = MODELS["GPT-2"]
-    per_byte = floor("GPT-2", BF16) / 14
+    per_byte = floor_per_byte(BF16) * sum(map(math.prod, shapes))
     cases: list[tuple[torch.dtype, dict[str, Any], int]] = [
         (BF16, {"rounding": "stochastic"}, 14),
         (BF16, {"rounding": "kahan"}, 18),

@@ -54,11 +54,16 @@ def floor(shapes: Shapes, moved: float) -> float | None:
     """The time to move that many bytes for each element, at the rate of a plain kernel."""
     if _TOY.value:
         return None
-    per_byte = adamw.floor("GPT-2", FP32) / (28 * sum(map(math.prod, MODELS["GPT-2"])))
-    return per_byte * moved * sum(map(math.prod, shapes))
+    return adamw.floor_per_byte(FP32) * moved * sum(map(math.prod, shapes))
 
 
-def race(shapes: Shapes, dtype: torch.dtype, rivals: Sequence[Make], error: float) -> list[Any]:
+def race(
+    shapes: Shapes,
+    dtype: torch.dtype,
+    rivals: Sequence[Make],
+    error: float,
+    microseconds: Callable[[adamw.Step], float] = adamw.microseconds,
+) -> list[Any]:
     """Each rival's microseconds, if its first step is within a relative `error` of the first's."""
     if _TOY.value:
         shapes = [tuple(min(size, 96) // 4 for size in shape) for shape in shapes[:8]]
@@ -77,26 +82,26 @@ def race(shapes: Shapes, dtype: torch.dtype, rivals: Sequence[Make], error: floa
         assert distance <= error, f"its first step is off by {distance:.1%}"
         if _TOY.value:
             return timing.wall_microseconds(optimizer.step, calls=1, runs=1)
-        return adamw.microseconds(optimizer.step)
+        return microseconds(optimizer.step)
 
     return [contest.cell(f"rival {index}", measure, make) for index, make in enumerate(rivals)]
 
 
 def sgd_table() -> Rows:
-    yield "GPT-2, us a step", "floor", "ours", "peer", "ours / floor", "peer / ours"
-    shapes = MODELS["GPT-2"]
+    yield "us a step", "floor", "ours", "peer", "ours / floor", "peer / ours"
     fused = functools.partial(peer, "torch.optim.SGD", fused=True)
-    cases: list[tuple[str, int, Make, Make]] = [
-        ("SGD, beside torch's fused", 3, optim.SGD, fused()),
-        ("with momentum", 5, functools.partial(optim.SGD, momentum=0.9), fused(momentum=0.9)),
-        ("Lion, beside bitsandbytes", 5, optim.Lion, peer("bitsandbytes.optim.Lion")),
+    gpt2 = [("GPT-2", FP32), ("GPT-2", BF16)]
+    cases: list[tuple[str, int, Make, Make, list[tuple[str, torch.dtype]]]] = [
+        ("SGD", 3, optim.SGD, fused(), [*gpt2, ("Llama 3.2 1B", BF16)]),
+        ("SGD, momentum", 5, functools.partial(optim.SGD, momentum=0.9), fused(momentum=0.9), gpt2),
+        ("Lion", 5, optim.Lion, peer("bitsandbytes.optim.Lion"), gpt2),
     ]
-    for name, accesses, ours, other in cases:
-        for dtype in (FP32, BF16):
-            least = floor(shapes, accesses * dtype.itemsize)
-            mine, theirs = race(shapes, dtype, [ours, other], error=0.02)
+    for name, accesses, ours, other, sets in cases:
+        for model, dtype in sets:
+            least = floor(MODELS[model], accesses * dtype.itemsize)
+            mine, theirs = race(MODELS[model], dtype, [ours, other], error=0.02)
             ratios = contest.ratio(mine, least), contest.ratio(theirs, mine)
-            yield f"{name}, {_NAMES[dtype]}", least, mine, theirs, *ratios
+            yield f"{name}, {model}, {_NAMES[dtype]}", least, mine, theirs, *ratios
 
 
 def int8_table() -> Rows:
@@ -131,12 +136,27 @@ def muon_table() -> Rows:
 
 
 def tiles_table() -> Rows:
-    yield "8-bit AdamW on GPT-2, us a step", "fp32", "bf16"
-    rivals = [functools.partial(optim.AdamW, state_dtype=torch.int8)]
-    others = [(4096, 512, 128, 2), (4096, 256, 64, 1), (16384, 1024, 256, 4), (4096, 1024, 256, 4)]
-    for geometry in [update_kernel.QUANTIZED_GEOMETRY, *map(Geometry._make, others)]:
-        with mock.patch.object(update_kernel, "QUANTIZED_GEOMETRY", geometry):
-            yield geometry, *(race(MODELS["GPT-2"], dtype, rivals, 0)[0] for dtype in (FP32, BF16))
+    yield "GPT-2 in bf16", "chunk, block, strided block, warps, prefetch", "us of the GPU's time"
+
+    def stepped_once(make: Make, geometry: Geometry, params: list[Tensor]) -> Any:
+        optimizer = make(params)
+        with mock.patch.object(update_kernel, "geometry_of", lambda _: geometry):
+            optimizer.step()
+        return optimizer
+
+    narrow = [(2048, 512, 256, 2, False), (2048, 512, 256, 2, True), (8192, 512, 256, 2, True)]
+    coded = [(4096, 256, 64, 1, False), (2048, 256, 64, 1, True), (4096, 512, 128, 2, True)]
+    cases: list[tuple[str, Make, bool, list[tuple[int, int, int, int, bool]]]] = [
+        ("SGD", optim.SGD, False, narrow),
+        ("AdamW", optim.AdamW, False, narrow),
+        ("8-bit AdamW", functools.partial(optim.AdamW, state_dtype=torch.int8), True, coded),
+    ]
+    for name, make, quantized, others in cases:
+        geometries = [update_kernel.GEOMETRIES[True, quantized], *map(Geometry._make, others)]
+        rivals = [functools.partial(stepped_once, make, geometry) for geometry in geometries]
+        times = race(MODELS["GPT-2"], BF16, rivals, 1e-3, timing.gpu_microseconds)
+        for geometry, time in zip(geometries, times, strict=True):
+            yield name, ", ".join(map(str, geometry)), time
 
 
 def panels_table() -> Rows:
