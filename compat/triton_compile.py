@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton
@@ -145,21 +145,53 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
     compiled = triton.compile(
         front.ASTSource(kernel, signature, attrs=hints),
         target=front.GPUTarget("cuda", capability, 32),
-        options={
-            "num_warps": source.num_warps,
-            "num_stages": source.num_stages,
-            # By default libdevice flushes subnormal numbers to zero, which torch does not.
-            "enable_reflect_ftz": False,
-            # Outside debug mode, these checks are written only to be deleted.
-            "sanitize_overflow": False,
-        },
+        options=_options(source),
     )
-    if getattr(compiled.metadata, "global_scratch_size", 0):
+    return _built(compiled.asm, compiled.metadata._asdict())
+
+
+def _triton_3_6(kernel: Any, source: KernelSource, capability: int) -> Built:
+    # By stages, since `triton.compile` also prints each stage to a file, and reads them all back.
+    front = importlib.import_module("triton.compiler.compiler")
+    hints = {(index,): [["tt.divisibility", 16]] for index in _divisible(source)}
+    signature = {param.name: param.type for param in source.params}
+    program = front.ASTSource(kernel, signature, attrs=hints)
+    target = front.GPUTarget("cuda", capability, 32)
+    backend = front.make_backend(target)
+    options = backend.parse_options(_options(source))
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, program.language)
+    context = front.ir.context()
+    front.ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module, outputs = program.make_ir(target, options, *helpers, context), {}
+    metadata = {"target": target, **vars(options)}
+    for name, stage in stages.items():
+        module = outputs[name] = stage(module, metadata)
+    return _built(outputs, metadata)
+
+
+def _options(source: KernelSource) -> dict[str, Any]:
+    return {
+        "num_warps": source.num_warps,
+        "num_stages": source.num_stages,
+        # By default libdevice flushes subnormal numbers to zero, which torch does not.
+        "enable_reflect_ftz": False,
+        # Outside debug mode, these checks are written only to be deleted.
+        "sanitize_overflow": False,
+    }
+
+
+def _built(outputs: Mapping[str, Any], metadata: Mapping[str, Any]) -> Built:
+    if metadata.get("global_scratch_size"):
         raise ValueError("the kernel needs Triton's global scratch, which we do not pass")
-    return compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
+    return outputs["cubin"], outputs["ptx"], metadata["shared"]
 
 
 _DRIVERS: tuple[tuple[str, Callable[[Any, KernelSource, int], Built]], ...] = (
+    ("3.7", _triton_3),  # The public entry, for the versions whose stages have not been tried.
+    ("3.6", _triton_3_6),
     ("3.0", _triton_3),
     ("2.2", _triton_2_2),
     ("2.1", _triton_2_1),
