@@ -154,7 +154,7 @@ class Evaluator:
             return self._load(value, place, args)
         if "tl_inline_asm" in self._at.spec.flags and (packed := packing.packed(value, known)):
             return packed
-        return rebuild(value.op, args, value.dtype, value.detail)
+        return rebuild(value.op, packing.uncontracted(value, args), value.dtype, value.detail)
 
     def _pad(self, value: Node, block: Place, identity: Node) -> bool:
         """Has the loads under `value` fill the padding, if that makes it the identity there.

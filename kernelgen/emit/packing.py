@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from truefold.kernelgen.ir.expression import Node, apply, fits
+from truefold.kernelgen.ir.expression import Node, apply, fits, settled
 from truefold.kernelgen.ir.opcodes import Op
 
 _PACKED_TYPES = (torch.float16, torch.bfloat16)
@@ -33,6 +33,16 @@ def packed(value: Node, bound: Callable[[Node], Node]) -> Node | None:
     # Before sm_90, bf16 has no instruction but this one. Adding -0.0 keeps the sign of a zero.
     operands = {Op.ADD: (a, 1, b), Op.SUB: (b, -1, a)}.get(exact.op, (a, b, -0.0))
     return apply(Op.PACKED_FMA, *operands, detail=dtype)
+
+
+def uncontracted(value: Node, args: list[Node]) -> list[Node]:
+    """The operands of `value`, with a product that it rounds to 16 bits kept from contraction.
+
+    LLVM makes a 16-bit product of that too, but then contracts it with a 16-bit sum that reads
+    it, and the rounding between them is lost.
+    """
+    rounds = value.op is Op.NARROW and value.detail in _PACKED_TYPES
+    return [settled(args[0])] if rounds and args[0].op is Op.MUL else args
 
 
 def unrounded(value: Node, dtype: torch.dtype) -> Node:

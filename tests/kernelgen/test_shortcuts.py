@@ -1,12 +1,14 @@
 """What saves instructions changes no value, or no more than an ulp of fp32 can."""
 
 import itertools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from truefold import compat
+from truefold.compat import compiler
 from truefold.kernelgen.aten import functions
 from truefold.kernelgen.emit import division
 from truefold.kernelgen.ir.computation import TensorSpec
@@ -54,6 +56,28 @@ def test_packed_arithmetic_has_eagers_bits(kernel_device, dtype, operation):
         found, text = run(function, a, b)
         assert ("f16x2 $0, $1, $2, $3" in text) == compat.features().tl_inline_asm
         assert_same_bits(found, function(a, b))
+
+
+@sixteen_bits
+@pytest.mark.parametrize("flags", [{}, {"tl_inline_asm": False}], ids=["as_it_is", "no_asm"])
+def test_the_compiler_keeps_the_rounding_between_a_product_and_a_sum(dtype, flags):
+    """The interpreter cannot show this. ptxas may contract whatever does not say `.rn`."""
+    if not compat.features().triton:
+        pytest.skip("there is no Triton to compile with")
+
+    def function(a, b, c):  # `floor` makes each step round.
+        return (a.square() - torch.min(b, c)).floor(), (a * b + c).floor()
+
+    x = torch.zeros(3, 12, dtype=dtype)
+    with compat.override(**flags):
+        traced = functions.trace("test", function, [TensorSpec.of(x)] * 3, [False] * 3, x.device)
+        (launch,) = make_plan(traced.last.computation).launches
+    ptx = compiler.compile_kernel(launch.source, "sm_80").ptx
+    assert not re.search(r"\bmul\.b?f16", ptx)
+    if "fma.rn" in launch.source.text:
+        assert re.search(r"\bfma\.rn\.b?f16x2", ptx) and not re.search(r"\b(add|sub)\.b?f16", ptx)
+    else:
+        assert "mul.rn.f32" in ptx
 
 
 @sixteen_bits
