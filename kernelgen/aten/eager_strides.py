@@ -1,7 +1,8 @@
 """Gives eager's strides to the operators that are composed of others when they are traced.
 
 Those others choose other strides, unless the operands lie alike. `fuse`, `lower` and torch.compile
-each trace with `DECOMPOSITIONS`, whose copies cost a kernel nothing.
+each trace with `DECOMPOSITIONS`, whose copies cost a kernel nothing. The table also mends one
+shape: a traced `vector_norm` of torch 2.11 keeps a dim of size 1 that is counted from the end.
 """
 
 from __future__ import annotations
@@ -24,7 +25,10 @@ _BINARY = (
 
 
 def may_differ(operator: Any, args: Sequence[Any]) -> bool:
-    """Whether a trace of this call may have other strides than eager's result."""
+    """Whether a trace of this call may have other strides, or sizes, than eager's result."""
+    if operator is aten.linalg_vector_norm.default:
+        dims = (args[2] if len(args) > 2 else None) or ()
+        return any(-args[0].dim() <= dim < 0 and size_key(args[0].shape[dim]) == 1 for dim in dims)
     if operator is aten.pow.Scalar:
         return not args[1].is_contiguous()
     if operator not in _BINARY or not all(isinstance(x, Tensor) for x in args[:2]):
@@ -44,6 +48,15 @@ def _as_in_eager(operator: Any, a: Any, b: Any, **mode: Any) -> Any:
     return aten.copy.default(torch.empty_like(a == b, dtype=values.dtype), values)
 
 
-DECOMPOSITIONS = {
-    operator: functools.partial(_as_in_eager, operator) for operator in (*_BINARY, aten.pow.Scalar)
+def _vector_norm(*args: Any, **options: Any) -> Any:
+    if not may_differ(aten.linalg_vector_norm.default, args):
+        return NotImplemented
+    x, order, dims, *keepdim = args
+    dims = [dim + x.dim() if -x.dim() <= dim < 0 else dim for dim in dims]
+    return aten.linalg_vector_norm(x, order, dims, *keepdim, **options)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    **{each: functools.partial(_as_in_eager, each) for each in (*_BINARY, aten.pow.Scalar)},
+    aten.linalg_vector_norm.default: _vector_norm,
 }

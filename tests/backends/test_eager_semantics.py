@@ -98,6 +98,29 @@ def test_scalars_and_zeros(run, function, args, expected):
 def test_a_norm_drops_a_dim_of_one(run):
     found = run(lambda x: torch.linalg.vector_norm(x * 2, dim=-1), torch.tensor([[-1.0], [2.0]]))
     assert found.tolist() == [2, 4]
+    found = run(lambda x: x.norm(dim=-1) * 2 + x[:, 0], torch.tensor([[-1.0], [2.0]]))
+    assert found.tolist() == [1, 6]
+
+
+def _doubles_a_part(x):
+    x[..., ::2].mul_(2)
+    return x + 1
+
+
+def _changes_two_parts(x):
+    x[0][1].copy_(x[1][0] * 3)
+    x[1, :, 2:].add_(x.sum())
+    return x * 2
+
+
+@pytest.mark.parametrize("function", [_doubles_a_part, _changes_two_parts])
+def test_a_write_through_a_view_reaches_an_input_with_gaps(kernel_device, function):
+    def strided():
+        return torch.arange(48.0, device=kernel_device).view(2, 2, 12)[..., ::2]
+
+    ours, theirs = strided(), strided()
+    assert_equal(fused(function, strided())(ours), function(theirs))
+    assert_equal(ours, theirs)
 
 
 def test_a_number_that_overflows_its_type_is_torchs_error(run, kernel_device):

@@ -86,6 +86,8 @@ class FusedWriter(BlockWriter):
         layout = self._layouts.get(node)
         if node.target is known_number:
             self.values[node] = self._number(self._sizes.of(node))
+        elif self._is_written(node):
+            self.call(node)  # The memory that kernels read may be a copy.
         elif layout and (layout.root in self._laid_out or _is_predictable(layout.root)):
             geometry = (self._tuple(layout.sizes), self._tuple(layout.strides))
             view = (self._memory(layout.root), *geometry, self._number(layout.offset))
@@ -97,6 +99,13 @@ class FusedWriter(BlockWriter):
     def _is_lazy(self, node: Node) -> bool:
         """Whether `node` needs a step only if an ATen call or the caller wants it."""
         return node.target is known_number or self._layouts.is_view(node)
+
+    def _is_written(self, view: Node) -> bool:
+        users = (user for user in view.users if user.args and user.args[0] is view)
+        return any(
+            self._is_written(user) if self._is_lazy(user) else export.writes_arguments(user)
+            for user in users
+        )
 
     def _aten(self, node: Node) -> None:
         if node.target is attention_passes.attention_mask:
