@@ -191,6 +191,7 @@ def extremum_gradient(along: Along, grad: Node, position: Node, index: Node) -> 
 
 def log_sum_gradient(along: Along, grad: Node, x: Node, result: Node) -> Node:
     """The sum of `grad * exp(x - result)`, over this result and the later ones."""
+    grad = where(is_nan(grad), 0, grad)  # torch sums the positive and the negative ones apart.
     scale, total = along.turned().scan(_scaled_sums(grad.dtype), -result, grad)
     return total * apply(Op.EXP, x + scale)
 

@@ -106,6 +106,14 @@ def test_a_tiny_term_is_not_lost_in_logcumsumexp(kernel_device):
     )
 
 
+def test_logcumsumexp_drops_a_gradient_that_is_nan(kernel_device):
+    x = torch.tensor([0.0, 1.0, 2.0], device=kernel_device, requires_grad=True)
+    grad = torch.tensor([1.0, -2.0, torch.nan], device=kernel_device)
+    (found,) = torch.autograd.grad(on_kernel(reductions.logcumsumexp, x, 0), x, grad)
+    torch.testing.assert_close(found, torch.autograd.grad(x.logcumsumexp(0), x, grad)[0])
+    assert found[2] == 0
+
+
 VIEWS = {
     "transposed": lambda x: x.permute(2, 0, 1),
     "strided": lambda x: x[::2, 1:, ::3],
