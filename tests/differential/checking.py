@@ -53,7 +53,9 @@ def check(batch, device):
         # One program whose backward pass is torch's would take the whole batch's with it.
         apart = [each for each in runnable if _spoils_backward(batch, each, device)]
         for part in ([each for each in runnable if each not in apart], apart):
-            verdicts += _check(batch.of(part), expected, device)
+            step = batch.traced or len(batch.programs)
+            for start in range(0, len(part), step):
+                verdicts += _check(batch.of(part[start : start + step]), expected, device)
         return verdicts
 
 
@@ -180,7 +182,10 @@ def _run(batch, expected, device, ours=True):
 
 
 def _joining(batch, expected):
-    """Lines that connect outputs of one shape and change none, so that they share a kernel."""
+    """Lines that connect outputs of one shape and change none, so that they share a kernel.
+
+    The mask is as large as they are, since the backend joins kernels that share their main input.
+    """
     if not (batch.joined and expected):
         return
     alike = {}
@@ -190,7 +195,7 @@ def _joining(batch, expected):
     for names in alike.values():
         for at, name in enumerate(names):
             if at % _JOINED == 0:
-                yield f"true = torch.ones((), dtype=boolean, device={name}.device)"
+                yield f"true = torch.ones({name}.shape, dtype=boolean, device={name}.device)"
             yield f"{name} = torch.where(true, {name}, {name}.detach())"
 
 

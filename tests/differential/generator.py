@@ -19,6 +19,8 @@ from tests.differential.tensors import FLOATS, LAYOUTS, ROWS, TYPES, Input
 BATCH = 8
 PATHS = {"fuse": 78, "lower": 12, "compile": 10}
 
+# `fuse` makes one kernel of them, and Triton's coalescing takes time cubic in a kernel's length.
+_FUSED_TOGETHER = 4
 _SCHEDULES = {None: 2, "persistent": 3, "looped": 2, "split": 1, "column": 1}
 _SHORT = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17)
 _LONG = (32, 33, 64, 100, 130, 256, 1100, 9000)
@@ -53,7 +55,8 @@ def batch_of(number, without_tl_reduce=0.5):
     ]
     small = math.prod(inner) * rows[0] <= 16 and math.prod(inner) * rows[0] * last <= 300
     schedule = _weighted(rng, _SCHEDULES) if small and len(rows) == 1 else None
-    return Batch(tuple(programs), path, rows, mode, tl_reduce, schedule)
+    traced = _FUSED_TOGETHER if path == "fuse" else None
+    return Batch(tuple(programs), path, rows, mode, tl_reduce, schedule, traced=traced)
 
 
 def _weighted(rng, weights):

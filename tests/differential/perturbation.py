@@ -40,7 +40,7 @@ _BACKWARD = _names(
     """tanh_backward sigmoid_backward silu_backward gelu_backward elu_backward log_sigmoid_backward
     _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward
     _fused_rms_norm_backward embedding_dense_backward scatter_add index_add index_put
-    _index_put_impl"""
+    _index_put_impl max_pool2d_with_indices_backward"""
 )
 # Smooth only piecewise, so their operands stay as they are.
 _BACKWARD_WITH_STEPS = _names(
@@ -169,11 +169,12 @@ class Perturbed(TorchDispatchMode):
             value = value + exact.sign() * spacing * self._noise(exact, rng).abs()
             value = value.copysign(exact)
         value = value.to(dtype)
+        if not unrounded:
+            return value
         # Where a type overflows on the way, a kernel that holds more need not, and eager is no
-        # reference. NaN marks all that depends on it.
-        return (
-            value.masked_fill(value.isinf() & exact.isfinite(), torch.nan) if unrounded else value
-        )
+        # reference. NaN marks all that depends on it, and a finite number what is NaN in eager.
+        mark = value.sign() * torch.finfo(dtype).max if self.trial % 4 == 3 else torch.nan
+        return torch.where(value.isinf() & exact.isfinite(), mark, value)
 
     def _disturbed(self, value, error, rng):
         return value * (1 + self._noise(value, rng) * error)

@@ -114,6 +114,7 @@ class Batch:
         mode: The caller's: "enable_grad", "no_grad" or "inference_mode".
         schedule: Forces this schedule, with small tiles, in place of the heuristic's choice.
         joined: Outputs of one shape are connected, so that the backend makes one kernel of them.
+        traced: At most this many programs share a trace.
     """
 
     programs: tuple[Program, ...]
@@ -123,6 +124,7 @@ class Batch:
     tl_reduce: bool = True
     schedule: str | None = None
     joined: bool = False
+    traced: int | None = None
 
     def of(self, programs):
         return dataclasses.replace(self, programs=tuple(programs))

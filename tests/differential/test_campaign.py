@@ -5,6 +5,9 @@ import itertools
 import pytest
 
 from tests.differential import campaign, generator, sweep, workers
+from tests.differential.checking import check
+from tests.differential.program import Batch, Program, Step
+from tests.differential.tensors import Input
 
 
 def tally_of(kind, numbers, device):
@@ -29,6 +32,15 @@ def test_random_programs_agree_with_eager(kernel_device, path, batches):
 def test_a_sample_of_the_sweep_agrees_with_eager(kernel_device, path, batches):
     tally = tally_of("sweep", sweep.shuffled([path])[:batches], kernel_device)
     assert tally.total("agreed") >= batches * sweep.BATCH / 2, str(tally)
+
+
+def test_an_overflow_between_smooth_16_bit_steps_binds_only_the_backend(kernel_device):
+    steps = Step("a", "{0} * -1e9", ("x",)), Step("b", "{0}.mean(1, dtype=float32)", ("a",))
+    program = Program("overflow", (Input("x", (5, 17), "float16"),), steps, ("b",))
+    for path, excused in (("fuse", True), ("lower", False)):
+        (verdict,) = check(Batch((program,), path, mode="no_grad"), kernel_device)
+        assert verdict.status == "agreed", verdict.why
+        assert ("needed a perturbed reference" in verdict.notes) == excused
 
 
 def test_a_worker_that_dies_or_raises_loses_only_its_own_job():

@@ -37,11 +37,27 @@ def every(shape, rng):
     if rank == 2:
         yield "{0}.tril(1)", [shape]
         yield "{0}.t()", [shape[::-1]]
+    if rank >= 2 and shape[-1] != ROWS:
+        yield _pooled(shape, rng)
     if 1 in shape:
         one = shape.index(1)
         yield f"{{0}}.unsqueeze({one})", [shape[:one] + shape[one + 1 :]]
     if fixed := [dim for dim, size in enumerate(shape) if size != ROWS]:
         yield from _along(shape, rng.choice(fixed), rng)
+
+
+def _pooled(shape, rng):
+    """Max pooling, with windows that overlap, or leave gaps, or reach into the padding."""
+    size, stride, padding = rng.choice(((2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 1)))
+    both = len(shape) > 2 and shape[-2] != ROWS
+    whole = [max((n - 1) * stride + size - 2 * padding, 1) for n in shape[-1 - both :]]
+    window = ", ".join(
+        str((n if both else one, n)) for n, one in ((size, 1), (stride, 1), (padding, 0))
+    )
+    template = (
+        f"F.max_pool2d({{0}}, {window})" if both else f"F.max_pool2d({{0}}[None], {window})[0]"
+    )
+    return template, [(*shape[: -1 - both], *whole)]
 
 
 def _along(shape, dim, rng):
@@ -65,6 +81,12 @@ def _along(shape, dim, rng):
     yield f"{{0}}.gather({dim}, {{1}})", [sized(size + 2), Indices(shape, size + 2)]
     yield f"{{0}}[{before}{{1}}]", [sized(5), Indices((size,), 5)]
     yield f"{{0}}.index_select({dim}, {{1}})", [sized(5), Indices((size,), 5)]
+    yield (
+        f"(-{{0}}).flatten({dim}, {dim + 1}).index_select({dim}, {{1}})",
+        [sized(2, 3), Indices((size,), 6)],
+    )
+    if size % 2 == 0:  # Equal pieces are stored apart.
+        yield f"torch.cat([{{0}} * 2, {{1}} - {{0}}], {dim})", [sized(size // 2)] * 2
     if dim == len(shape) - 1:
         yield "F.embedding({1}, {0})", [(6, size), Indices(shape[:-1], 6)]
     if size > 1:

@@ -1,6 +1,7 @@
 """Runs jobs in several processes, any of which may crash or hang without stopping the rest."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -80,6 +81,7 @@ def _dismiss(pipe, process):
 
 def _serve(function, pipe):
     logging.disable(logging.ERROR)  # Tracing logs each error that a program is meant to raise.
+    gc.freeze()  # Or each full collection walks all of torch, which takes as long as a batch.
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             job = pipe.recv()
