@@ -116,10 +116,7 @@ def _max_pool_backward(call: AtenCall) -> list[Lazy]:
         return [at.at(each, count).only_if((each >= 0) & (each < limit)) for each in numbers]
 
     def element(context: Context, index: Index) -> Node:
-        total, here = (
-            const(0, COMPUTE_TYPES[x.dtype]),
-            _place(context, *index[-2:], x),
-        )
+        total, here = const(0, COMPUTE_TYPES[x.dtype]), _place(context, index[-2], index[-1], x)
         along = map(functools.partial(holders, context), index[-2:], windows, grad.sizes[-2:])
         for row, column in itertools.product(*along):
             own, inside = (*index[:-2], row, column), (row + column).valid
