@@ -8,7 +8,8 @@ The peers beyond torch are the packages liger-kernel and cut-cross-entropy.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ _TOY = flags.DEFINE_bool("toy", False, "Try the benchmark out on the CPU, at a t
 _WORKERS = flags.DEFINE_integer("workers", 8, "Processes that compile the peers.")
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+Call = Callable[[], object]
 
 
 class Case(NamedTuple):
@@ -111,42 +113,52 @@ def compile_once(kind: str, name: str, case: Case) -> None:
     step(CONTENDERS[kind][name](), *case.tensors())
 
 
-def bare_products(case: Case) -> float:
-    """The milliseconds of the three products alone, with the vocabulary padded to 128."""
-    x, w, _ = case._replace(classes=-(-case.classes // 128) * 128).tensors()
+def bare_products(case: Case) -> Call:
+    """The three products alone, with the vocabulary padded to 128."""
+    x, w, _ = (t.detach() for t in case._replace(classes=-(-case.classes // 128) * 128).tensors())
 
     def products() -> object:
         logits = x @ w.t()
         return logits @ w, logits.t() @ x
 
-    with torch.no_grad():
-        return contest.microseconds(products, case.device, runs=5) / 1e3
+    return products
 
 
-def measure(make: Callable[[], Loss], case: Case, expected: list[Tensor]) -> tuple[float, float]:
-    """Milliseconds, and MB beyond the inputs and their gradients."""
-    torch.compiler.reset()
-    call = functools.partial(step, make(), *case.tensors())
+def checked(make: Callable[[], Loss], tensors: Sequence[Tensor], expected: list[Tensor]) -> Call:
+    call = functools.partial(step, make(), *tensors)
     for found, truth in zip(call(), expected, strict=True):
         error = (found.float() - truth.float()).norm() / truth.float().norm()
         assert error < 0.05, f"a relative error of {error:.3f}"
-    scratch = timing.temporary_bytes(call) if case.device == "cuda" else torch.nan
-    return contest.microseconds(call, case.device, runs=5) / 1e3, scratch / 1e6
+    return call
+
+
+def milliseconds(calls: list[Call], device: str) -> dict[Call, float]:
+    """The calls take turns, there and back, since the card slows down under sustained load."""
+    times: dict[Call, list[float]] = {call: [] for call in calls}
+    for call in calls + calls[::-1] + calls:
+        times[call].append(contest.microseconds(call, device, runs=1) / 1e3)
+    return {call: statistics.median(each) for call, each in times.items()}
 
 
 def compare(contenders: dict[str, Callable[[], Loss]], plain: Loss, cases: list[Case]) -> str:
     """A row for each case. The first contender is also given as a multiple of the products."""
 
     def row(case: Case) -> list[object]:
-        floor, expected = bare_products(case), step(plain, *case.tensors())
-        found = [
-            contest.cell(f"{name}, {case}", measure, make, case, expected)
+        torch.compiler.reset()
+        tensors, floor = case.tensors(), bare_products(case)
+        expected = step(plain, *tensors)
+        calls = [
+            contest.cell(f"{name}, {case}", checked, make, tensors, expected)
             for name, make in contenders.items()
         ]
-        shown = [
-            each if isinstance(each, str) else "{:.1f} / {:.0f}".format(*each) for each in found
-        ]
-        return [floor, contest.ratio(found[0][0], floor), *shown]
+        times = milliseconds([floor, *filter(callable, calls)], case.device)
+
+        def shown(call: Call) -> str:
+            scratch = timing.temporary_bytes(call) if case.device == "cuda" else torch.nan
+            return f"{times[call]:.1f} / {scratch / 1e6:.0f}"
+
+        cells = [shown(each) if callable(each) else each for each in calls]
+        return [times[floor], contest.ratio(times.get(calls[0]), times[floor]), *cells]
 
     header = ["three products, ms", f"{next(iter(contenders))} / products", *contenders]
     rows = [(case, contest.cell(str(case), row, case)) for case in cases]

@@ -270,7 +270,8 @@ def _looped(layout: Layout, work: Workload, processors: int, vector: int, peel: 
     if work.sweeps > 1:
         # With one or two rows on each multiprocessor, the second sweep finds them in the L2 cache.
         alone = layout.length * layout.item_bytes > 128 << 10 and layout.rows >= processors
-        warps = 32 if alone else 16
+        # A long expression takes so many registers that a program of 16 warps would run alone.
+        warps = 32 if alone else 8 if work.element_nodes > 32 else 16
     else:
         warps = 1 if layout.length <= 16384 and layout.rows >= 16 * processors else 4
     unroll = 8 if work.is_heavy and work.sweeps == 1 and vector > 4 else 4

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from truefold.compat.torch_internals.sharding import shard_of
 from truefold.compat.torch_internals.state.dynamo import never_compile
 from truefold.kernelgen.ir.computation import contiguous_strides
-from truefold.reductions.losses.head import passes, sweeps
+from truefold.reductions.losses.head import merging, passes, sweeps
 from truefold.reductions.losses.head.executors import Named
 from truefold.reductions.losses.head.problem import Head, Settings
 
@@ -111,17 +111,7 @@ def _merged(groups: Sequence[Any], found: Named) -> Named:
         mine = torch.stack(list(found.values()))
         parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
         dist.all_gather(parts, mine, group)
-        ranks = dict(zip(found, torch.stack(parts, 1), strict=True))  # Each is [ranks, tokens, 1].
-        shifts = ranks["shift"].where(ranks["log_sum"] != -math.inf, -math.inf)
-        shift = shifts.amax(0)
-        log_sums = (shifts - shift) + ranks["log_sum"]
-        log_sum = log_sums.logsumexp(0)
-        found = {name: each.sum(0) for name, each in ranks.items()}
-        found.update(shift=shift, log_sum=log_sum)
-        if "entropy" in found:
-            shares = (log_sums - log_sum).exp()
-            within = (shares * ranks["entropy"]).where(shares != 0, 0)
-            found["entropy"] = (within + torch.special.entr(shares)).sum(0)
+        found = merging.merged(dict(zip(found, torch.stack(parts, 1), strict=True)))
     return found
 
 

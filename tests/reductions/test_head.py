@@ -13,6 +13,7 @@ from truefold.compat.torch_internals import matmul
 from truefold.kernelgen.tiling import forcing
 from truefold.reductions import linear_cross_entropy, linear_log_probs
 from truefold.reductions.losses.head import chunking, executors
+from truefold.reductions.losses.head.sweeps import Sweeps
 
 needs_operators = pytest.mark.skipif(
     not compat.features().custom_ops, reason="this torch has no custom operators"
@@ -167,6 +168,36 @@ def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
     assert errors[0] < 2 * errors[1]
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options", "scratch", "products"),
+    [
+        (linear_cross_entropy, cross_entropy, {}, 22_500, (3, 3)),
+        (linear_cross_entropy, cross_entropy, {"label_smoothing": 0.1}, 18_000, (3.01, 3.5)),
+        (linear_log_probs, log_probs, {"entropy": True}, 18_000, (4, 4)),
+    ],
+    ids=["held", "partly computed twice", "statistics known"],
+)
+def test_a_first_chunk_in_blocks(monkeypatch, device, ours, theirs, options, scratch, products):
+    x, w, target, bias, weight = problem(device, (56,), 301, 16, torch.bfloat16)
+    target, firsts, counted = target.clamp(min=0), [], []
+    options = options | ({"weight": weight.float()} if "label_smoothing" in options else {})
+    in_blocks, logits = Sweeps._in_blocks, Sweeps._logits
+    monkeypatch.setattr(Sweeps, "_in_blocks", lambda *a: firsts.append(a[1]) or in_blocks(*a))
+    monkeypatch.setattr(Sweeps, "_logits", lambda *a: counted.append(logits(*a)) or counted[-1])
+
+    def results(function, x, w, bias, **more):
+        return gradients(function(x, w, target, linear_bias=bias, **more), [x, w, bias], 1 / 3)
+
+    found = results(ours, x, w, bias, max_scratch_bytes=scratch, **options)
+    expected = results(theirs, x, w, bias, **options)
+    wide = {name: v.double() if name == "weight" else v for name, v in options.items()}
+    exact = results(theirs, *(t.detach().double().requires_grad_() for t in (x, w, bias)), **wide)
+    assert len(firsts) == 1
+    assert products[0] <= 2 + sum(map(torch.numel, counted)) / (56 * 301) <= products[1]
+    expected[0] = expected[0].to(found[0].dtype)
+    assert_as_accurate(found, expected, exact, ulps=1)
+
+
 @pytest.mark.parametrize("counted", [700, 724, 1000])
 @pytest.mark.parametrize(("scratch", "most"), [(10**9, 1.3), (4_500_000, 2)], ids=["one", "two"])
 def test_a_mean_is_not_rounded_twice(counted, scratch, most):
@@ -202,8 +233,13 @@ def test_fp16_with_a_loss_scale(kernel_device, master):
 @pytest.mark.parametrize("scratch", [10**8, 10**9])
 def test_chunks_fit_the_scratch(tokens, width, classes, scratch):
     plan = chunking.plan(tokens, width, classes, item_bytes=2, scratch=scratch, held=0, sums=True)
-    sums = (plan.summed - plan.borrowed) * width * 4 if 2 * plan.tokens < tokens else 0
-    assert plan.tokens * chunking.padded(classes) * 2 + sums <= scratch
+    logits, first = plan.tokens * chunking.padded(classes) * 2, plan.first
+    has_sums = 2 * plan.tokens < tokens and not first
+    assert logits + has_sums * (plan.summed - plan.borrowed) * width * 4 <= scratch
+    if first:
+        assert first.tokens + plan.tokens == tokens
+        assert first.tokens * (first.classes * 2 + width * 4) <= logits
+        assert first.tokens * first.lent <= (classes - first.lent) * width
     assert tokens * chunking.padded(plan.classes) * 2 <= scratch
     assert 2 * plan.borrowed <= classes
 
@@ -318,7 +354,8 @@ def test_at_full_size(ours, theirs, autocast, dtype):
     if autocast:
         x, w = (each.detach().float().requires_grad_() for each in (x, w))
     scale, scratch = 1000.0 if ours is linear_cross_entropy else 1.0, 80_000_000 * (1 + autocast)
-    with torch.autocast("cuda", dtype, enabled=autocast):
+    # The cache would keep the plain layer's copy of the weight, which would count as scratch.
+    with torch.autocast("cuda", dtype, enabled=autocast, cache_enabled=False):
         expected = gradients(theirs(x, w, target), [x, w], scale)
         torch.cuda.reset_peak_memory_stats()
         found = gradients(on_kernel(ours, x, w, target, max_scratch_bytes=scratch), [x, w], scale)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truefold.compat.torch_internals import matmul
-from truefold.reductions.losses.head import chunking, kernels
+from truefold.reductions.losses.head import chunking, kernels, merging
 from truefold.reductions.losses.head.chunking import NARROW_CHUNKS, aligned_spans, spans
 from truefold.reductions.losses.head.executors import Executor, Named
 from truefold.reductions.losses.head.kernels import Context
@@ -97,6 +97,7 @@ class Sweeps:
             scratch=settings.max_scratch_bytes,
             held=copied * width * item_bytes + tokens * _BYTES_FOR_A_TOKEN,
             sums=wanted.weight and can_sum and self._head.weight.dtype is not settings.wide,
+            sharded=self._shard.merge is not None,
         )
         # A narrower shard has less memory to lend.
         borrowed = min(plan.borrowed, self._classes // 2)
@@ -109,12 +110,13 @@ class Sweeps:
         plan, classes = self._chunking, slice(0, self._classes)
         buffer = self._x.new_empty(plan.tokens, chunking.padded(self._classes))
         sums, found = self._weight_sums(), []
-        for rows in spans(0, len(self._x), plan.tokens):
+        if plan.first:
+            found.append(self._in_blocks(plan.first, buffer.view(-1)))
+        for rows in spans(plan.first.tokens if plan.first else 0, len(self._x), plan.tokens):
             logits = self._logits(buffer, rows, classes)
             found.append(self._between_products(logits, rows))
             if self._of_input is not None:
-                for number, part in enumerate(aligned_spans(0, self._classes)):
-                    self._add(self._of_input[rows], logits[:, part], self._weight[part], number)
+                self._add_to_input(self._of_input[rows], logits, classes)
             for first, into in sums:
                 self._add_to_weight(into, logits[:, first:], self._x[rows], rows.start)
             self._add_to_bias(logits[:, : plan.summed], 0)
@@ -125,18 +127,53 @@ class Sweeps:
             del buffer, logits
             _narrow(sums, self._of_weight)
 
+    def _in_blocks(self, chunk: chunking.FirstChunk, scratch: Tensor) -> Named:
+        """Starts the gradients with a chunk that is too large to hold. Gives any new statistics."""
+        assert self._of_weight is not None
+        rows, found = slice(0, chunk.tokens), {}
+        unused = self._of_weight[chunk.lent :].view(-1).view(scratch.dtype)
+        lent, _ = _carve(unused, chunk.tokens, chunk.lent)
+        buffer, rest = _carve(scratch, chunk.tokens, chunk.classes)
+        of_input, _ = _carve(rest.view(self._context.settings.wide), *self._x[rows].shape)
+        blocks = [(slice(0, chunk.lent), lent)]
+        blocks += [(each, buffer) for each in spans(chunk.lent, self._classes, chunk.classes)]
+        if "shift" not in self._known:
+            # Backwards, which leaves the first two blocks' logits in their buffers.
+            parts = []
+            for block, memory in reversed(blocks):
+                inputs = self._with_targets(self._logits(memory, rows, block), rows, block)
+                parts.append(self._execute(kernels.statistics, self._context_of(block), inputs))
+            found = merging.merged({n: torch.stack([each[n] for each in parts]) for n in parts[0]})
+        for number, (block, memory) in enumerate(blocks):
+            if found and number < 2:
+                logits = memory[:, : block.stop - block.start]
+            else:
+                logits = self._logits(memory, rows, block)
+            self._finish_block(logits, rows, block, found)
+            if self._of_input is not None:
+                self._add_to_input(of_input, logits, block)
+        if self._of_input is not None:
+            self._of_input[rows] = of_input
+        return found
+
     def _over_classes(self, start: int) -> None:
         if start == self._classes:
             return
         rows, step = slice(0, len(self._x)), min(self._chunking.classes, self._classes - start)
         buffer = self._x.new_empty(len(self._x), chunking.padded(step))
         for block in spans(start, self._classes, step):
-            logits = self._logits(buffer, rows, block)
-            context = self._context._replace(first=self._shard.first + block.start)
-            self._execute(kernels.gradient, context, self._inputs(logits, rows, block))
-            if self._of_weight is not None:
-                self._add_to_weight(self._of_weight[block], logits, self._x, 0)
-            self._add_to_bias(logits, block.start)
+            self._finish_block(self._logits(buffer, rows, block), rows, block, {})
+
+    def _finish_block(self, logits: Tensor, rows: slice, block: slice, found: Named) -> None:
+        """The logits become their gradient, which is the first for these rows of the weight."""
+        inputs = self._inputs(logits, rows, block) | found
+        self._execute(kernels.gradient, self._context_of(block), inputs)
+        if self._of_weight is not None:
+            self._add_to_weight(self._of_weight[block], logits, self._x[rows], 0)
+        self._add_to_bias(logits, block.start)
+
+    def _context_of(self, block: slice) -> Context:
+        return self._context._replace(first=self._shard.first + block.start)
 
     def _logits(self, buffer: Tensor, rows: slice, block: slice) -> Tensor:
         x, weight = self._x[rows], self._weight[block]
@@ -147,22 +184,28 @@ class Sweeps:
 
     def _between_products(self, logits: Tensor, rows: slice) -> Named:
         """Any new statistics. The logits become their gradient, if there is a use for it."""
-        inputs, found = self._inputs(logits, rows, slice(None)), {}
+        block, found = slice(0, self._classes), {}
         wanted = any(each is not None for each in (self._of_input, self._of_weight, self._of_bias))
-        if "shift" not in inputs:
-            # Read before any kernel starts to overwrite the row.
-            column = inputs["target"] - self._shard.first if self._shard.first else inputs["target"]
-            column = column.clamp(0, self._classes - 1)
-            inputs["gathered"] = logits.gather(1, column)
-            if self._head.bias is not None:
-                inputs["target_bias"] = self._head.bias[column]
+        if "shift" not in self._known:
+            inputs = self._with_targets(logits, rows, block)
             if wanted and self._shard.merge is None:
                 return self._execute(kernels.statistics_and_gradient, self._context, inputs)
             found = self._execute(kernels.statistics, self._context, inputs)
             found = self._shard.merge(found) if self._shard.merge else found
         if wanted:
-            self._execute(kernels.gradient, self._context, inputs | found)
+            inputs = self._inputs(logits, rows, block) | found
+            self._execute(kernels.gradient, self._context, inputs)
         return found
+
+    def _with_targets(self, logits: Tensor, rows: slice, block: slice) -> Named:
+        """The inputs, and the targets' logits, read before any kernel starts to overwrite them."""
+        inputs, first = self._inputs(logits, rows, block), self._shard.first + block.start
+        column = inputs["target"] - first if first else inputs["target"]
+        column = column.clamp(0, logits.shape[1] - 1)
+        inputs["gathered"] = logits.gather(1, column)
+        if self._head.bias is not None:
+            inputs["target_bias"] = self._head.bias[block][column]
+        return inputs
 
     def _inputs(self, logits: Tensor, rows: slice, block: slice) -> Named:
         inputs = {name: each[rows] if len(each) > 1 else each for name, each in self._known.items()}
@@ -178,12 +221,17 @@ class Sweeps:
         gradient, plan, wide = self._of_weight, self._chunking, self._context.settings.wide
         if gradient is None or not plan.summed:
             return []
-        if gradient.dtype is wide or len(self._x) <= NARROW_CHUNKS * plan.tokens:
+        if gradient.dtype is wide or plan.first or len(self._x) <= NARROW_CHUNKS * plan.tokens:
             return [(0, gradient)]
         width = gradient.shape[1]
         own = gradient[: 2 * plan.borrowed].view(-1).view(wide).view(plan.borrowed, width)
         more = gradient.new_empty(plan.summed - plan.borrowed, width, dtype=wide)
         return [(first, rows) for first, rows in ((0, own), (plan.borrowed, more)) if len(rows)]
+
+    def _add_to_input(self, into: Tensor, of_logits: Tensor, block: slice) -> None:
+        weight = self._weight[block]
+        for number, part in enumerate(aligned_spans(0, len(weight))):
+            self._add(into, of_logits[:, part], weight[part], block.start or number)
 
     def _add_to_weight(self, into: Tensor, of_logits: Tensor, x: Tensor, started: int) -> None:
         for part in aligned_spans(0, len(into)):
@@ -202,6 +250,11 @@ def _operand(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """`matrix` as cuBLAS can read it, so that no product makes a copy of its own."""
     matrix = matrix.to(dtype)
     return matrix if 1 in matrix.stride() and 0 not in matrix.stride() else matrix.contiguous()
+
+
+def _carve(memory: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """A matrix at the start of some flat memory, and the rest of it."""
+    return memory[: rows * columns].view(rows, columns), memory[rows * columns :]
 
 
 def _narrow(sums: list[tuple[int, Tensor]], gradient: Tensor) -> None:
