@@ -200,12 +200,15 @@ def neighbours(choice: Choice, layout: Layout) -> list[Choice]:
         rows, lanes, unroll, warps, parts = (int(a * b) for a, b in zip(now, move, strict=True))
         covers = tile.looped or lanes == tile.lanes
         whole = (rows if tile.across_rows else lanes) >= tile.vector and (layout.kept or rows == 1)
+        whole = whole and (not tile.peel or (rows == unroll == 1 and tile.peel <= 32 * warps))
         if min(rows, lanes, unroll, warps, parts // 2) >= 1 and warps <= 32 and covers and whole:
             moved = dataclasses.replace(tile, rows=rows, lanes=lanes, unroll=unroll, warps=warps)
             found.append((moved, parts if tile.split else 1))
-    if tile.looped and tile.rows == 1 and layout.length > 32768:
+    if tile.looped and tile.rows == 1 and not tile.peel and layout.length > 32768:
         found.append((Tile(1, 4096, 1, 8, tile.vector, split=True), ceil_div(layout.length, 4096)))
-    if tile.looped and layout.rows >= 32:
+    if tile.looped:
+        found.append((dataclasses.replace(tile, prefetch=not tile.prefetch), splits))
+    if tile.looped and layout.rows >= 32 and not tile.peel:
         found.append((dataclasses.replace(tile, split=not tile.split), 1 if tile.split else 4))
     return [
         (each, parts)
@@ -244,7 +247,8 @@ def _candidates(case: Case) -> dict[Choice, Sequence[KernelSource]]:
 
 def _name(choice: Choice) -> str:
     tile, splits = choice
-    return f"{tile.rows}x{tile.lanes}u{tile.unroll}v{tile.vector}w{tile.warps}s{splits}"
+    sizes = f"{tile.rows}x{tile.lanes}u{tile.unroll}v{tile.vector}w{tile.warps}s{splits}"
+    return sizes + "p" * tile.prefetch
 
 
 def tune(cases: Sequence[Case], workers: int) -> None:
@@ -254,7 +258,8 @@ def tune(cases: Sequence[Case], workers: int) -> None:
         with ThreadPoolExecutor(workers) as pool:
             for source in sources:
                 pool.submit(compiler.compile_kernel, source, launcher.device_arch(0))
-    print("A tile is rows x lanes, then unroll, vector, warps and splits. Times are over a copy's.")
+    print("A tile is rows x lanes, then unroll, vector, warps, splits, and p if it prefetches.")
+    print("Times are over a copy's.")
     for case, choices in plans.items():
         copy, call = case.copy_microseconds(), functools.partial(case.ours(), *case.inputs())
         ratios = {}

@@ -4,12 +4,15 @@ A program walks its rows a step at a time, and carries each scan's state from st
 rows are too few to fill the GPU, they are split. A program that holds its whole split gets the
 state before it by look-back. For one that loops, an earlier kernel leaves the total of each split.
 Either way, the order of the combines is fixed.
+
+A peeled row has a short step before its aligned middle, and another after it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -21,7 +24,7 @@ from truefold.kernelgen.emit.folding import Folder
 from truefold.kernelgen.emit.generated import Generated, finish_sweep
 from truefold.kernelgen.emit.look_back import LookBack
 from truefold.kernelgen.emit.prefixes import Scanner
-from truefold.kernelgen.emit.triton_writer import Shape, Writer, identifier
+from truefold.kernelgen.emit.triton_writer import TYPES, Shape, Writer, identifier, shape_of
 from truefold.kernelgen.ir.computation import Store, roots_of
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, settled, walk, where
 from truefold.kernelgen.ir.monoids import State
@@ -122,14 +125,34 @@ class _ScanKernel:
             self._values.store(stores, blocks)
             return
         carries = {scan: self._carry_in(scan) for scan in self._scans}
-        steps = self._steps_to(at.length)
+        if self._tile.peel:
+            self._store_end(carries, const(0, at.index_dtype), self._peeled[0])
+        steps = self._steps_to(self._peeled[1] if self._tile.peel else at.length)
         if self._tile.split:
             steps = apply(Op.FMIN, steps - self._first_step, self._steps_in_split)
+        loads = self._element_loads(roots_of(stores)) if self._tile.prefetch else []
+        held = self._loaded(loads, self._first_step)
         with self._loop("step", steps) as step:
+            ahead = self._loaded(loads, self._first_step + step + 1)
             blocks = self._blocks(self._first_step + step)
+            for (block, load), value in zip(itertools.product(blocks, loads), held, strict=True):
+                block.values[load] = self._converted("element", value, load.dtype)
             following = self._scan(self._scans, carries, blocks, roots_of(stores))
             self._values.store(stores, blocks)
             self._carry_on(carries, following)
+            if loads:
+                self._folder.update(held, ahead)
+        if self._tile.peel:
+            self._store_end(carries, self._peeled[0] + self._peeled[1], at.length)
+
+    def _store_end(self, carries: dict[Node, State], start: Node, stop: Node) -> None:
+        """A step over one ragged end of the row, with an element for each thread."""
+        at, keep, lanes = self._at, self._writer.keep, 32 * self._tile.warps
+        index = keep("end", at.arange(Shape(lanes=lanes)) + start)
+        blocks = [Place(Reach.LANE, index, keep("in_end", index < stop), at.rows)]
+        following = self._scan(self._scans, carries, blocks, roots_of(self._spec.stores))
+        self._values.store(self._spec.stores, blocks)
+        self._carry_on(carries, following)
 
     def store_totals(self, stage: Sequence[Node]) -> None:
         """The sweep that leaves a split's totals. Nothing needs the last's, so all are whole."""
@@ -179,13 +202,13 @@ class _ScanKernel:
     ) -> dict[Node, State | None]:
         """Gives each block the fields of `scans`, and returns the carries for the next step."""
         # What the epilogue reads is loaded now, to be in flight with the scans' own elements.
-        for load in (each for each in walk(roots) if each.op is Op.LOAD and not each.args):
+        for load in self._element_loads(roots):
             for block in blocks:
                 self._values.value(load, block)
-        following = {}
+        following, scanner = {}, Scanner(self._at, self._folder, shape_of(blocks[0].index).lanes)
         for scan in scans:
             reduction, lifted = scan.detail.reduction, self._lifted(scan, blocks)
-            states, following[scan] = self._scanner.step(reduction, carries.get(scan), lifted)
+            states, following[scan] = scanner.step(reduction, carries.get(scan), lifted)
             if self._look_back:
                 total = self._scanner.last_lane(reduction, states[-1])
                 carry = self._look_back.carry_in(reduction, total)
@@ -196,9 +219,32 @@ class _ScanKernel:
                 block.values.update(zip(reached(scan), state, strict=True))
         return following
 
+    def _element_loads(self, roots: Sequence[Node]) -> list[Node]:
+        """Those that change along the row, at addresses that need no other value."""
+        loads = (each for each in walk(roots) if each.op is Op.LOAD and not each.args)
+        return [each for each in loads if self._values.reach[each] & Reach.LANE]
+
+    def _loaded(self, loads: Sequence[Node], step: Node) -> list[Node]:
+        """As they lie in memory, since a conversion would wait for them to arrive."""
+        blocks = self._blocks(step) if loads else []
+        return [
+            self._converted("ahead", self._values.value(load, block), load.detail.dtype)
+            for block, load in itertools.product(blocks, loads)
+        ]
+
+    def _converted(self, hint: str, value: Node, dtype: torch.dtype) -> Node:
+        conversion = "" if value.dtype is dtype else f".to({TYPES[dtype][1]})"
+        return self._writer.let(hint, self._writer.text(value) + conversion, dtype, shape_of(value))
+
     def _lifted(self, scan: Node, blocks: Sequence[Place]) -> list[State]:
-        """The elements' states. Padding comes after every element, so it may hold anything."""
-        states = (tuple(self._values.value(arg, each) for arg in scan.args[:-1]) for each in blocks)
+        """The elements' states. Padding that comes after every element may hold anything."""
+        states = [tuple(self._values.value(arg, each) for arg in scan.args[:-1]) for each in blocks]
+        if self._tile.peel:
+            identity = scan.detail.reduction.identity
+            states = [
+                tuple(where(block.valid, *pair) for pair in zip(state, identity, strict=True))
+                for block, state in zip(blocks, states, strict=True)
+            ]
         return [self._scanner.mirrored(state, self._group) for state in states]
 
     def _carry_on(self, carries: dict[Node, State], following: dict[Node, State | None]) -> None:
@@ -246,6 +292,10 @@ class _ScanKernel:
 
     # Steps
 
+    @functools.cached_property
+    def _peeled(self) -> tuple[Node, Node]:
+        return self._at.peel()
+
     @property
     def _steps_in_split(self) -> Node:
         return self._at.argument(("steps",), "steps_in_split")
@@ -272,6 +322,11 @@ class _ScanKernel:
     def _blocks(self, step: Node, masked: bool = True) -> list[Place]:
         keep, at, group, blocks = self._writer.keep, self._at, self._group, []
         for index in self._positions(step):
+            if self._tile.peel:
+                head, middle = self._peeled
+                valid = keep("inside", index < middle)
+                blocks.append(Place(Reach.LANE, index + head, valid, at.rows, index))
+                continue
             if self._reverse:
                 whole = apply(Op.QUOTIENT, index, group) * group if group > 1 else index
                 within = apply(Op.REST, index, group) if group > 1 else 0

@@ -15,6 +15,7 @@ from truefold.kernelgen.families.launches import Launch, Plan, launch_of, plan_s
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, roots_of
 from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.opcodes import Op
+from truefold.kernelgen.ir.scans import in_order, reached
 from truefold.kernelgen.tiling import scan_tiles
 from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.layout import Layout, lay_out
@@ -42,6 +43,13 @@ def _bytes(values: Iterable[Node]) -> int:
     return sum(ITEM_BYTES[each.dtype] for each in values)
 
 
+def _combine_nodes(scan: Node) -> int:
+    operands = reached(scan), scan.args[:-1]
+    given = {*operands[0], *operands[1]}
+    combined = in_order(scan.detail.reduction)(*operands)
+    return len(set(walk(combined, lambda each: each not in given)) - given)
+
+
 def _one_pass(computation: Computation, processors: int) -> Plan:
     flags, stores = flags_in_force(), computation.stores
     scan, fields = scans_under(roots_of(stores))[0], scan_kernel.total_fields(stores)
@@ -49,6 +57,8 @@ def _one_pass(computation: Computation, processors: int) -> Plan:
     loads = [each for each in walk(roots_of(stores)) if each.op is Op.LOAD]
     work = ScanWork(
         held_bytes=_bytes(fields) + max(_bytes(loads), _bytes(each.value for each in stores)),
+        combine_nodes=sum(map(_combine_nodes, scans_under(roots_of(stores)))),
+        reverse=scan.detail.reverse,
         lane_by_lane="tl_scan" not in flags,
         crosswise=any(
             layout.across_rows(each.access) != layout.across_rows(layout.leader) for each in stores

@@ -16,9 +16,12 @@ from typing import NamedTuple
 import torch
 
 from truefold.kernelgen.ir.computation import Axes, Computation
-from truefold.kernelgen.ir.expression import Node, apply, cast, const, is_nan, node, where
+from truefold.kernelgen.ir.expression import Node, apply, bitcast, cast, const, is_nan, node, where
 from truefold.kernelgen.ir.monoids import Combine, Reduction, State, extreme, fields_of
 from truefold.kernelgen.ir.opcodes import Op
+
+_ONE_BITS = 0x3F800000
+_SQRT_HALF_BITS = 0x3F3504F3
 
 
 class Scan(NamedTuple):
@@ -264,8 +267,23 @@ def _log_sums(dtype: torch.dtype) -> Reduction:
         lift=lambda x: (x, const(0, dtype)),
         combine=combine,
         # The peak's gradient is then the result's, which is what `log_sum_gradient` takes.
-        finalize=lambda peak, rest: (peak + apply(Op.DETACH, apply(Op.LOG1P, rest)),),
+        finalize=lambda peak, rest: (peak + _log1p(apply(Op.DETACH, rest)),),
     )
+
+
+def _log1p(x: Node) -> Node:
+    """For a finite `x` that is not negative. libdevice's has a branch for the others."""
+    if x.dtype is not torch.float32:
+        return apply(Op.LOG1P, x)
+    # 1 + x is 2**e * (1 + near), within a factor of sqrt(2) of 2**e. This is e in a float's bits.
+    exponent = (bitcast(x + 1, torch.int32) - _SQRT_HALF_BITS) & -(1 << 23)
+    scale = bitcast(const(_ONE_BITS, torch.int32) - exponent, torch.float32)
+    near = x * scale + (scale - 1)
+    # log(1 + near) is 2 * atanh(ratio), and 2 * ratio is near - near * ratio.
+    ratio = near * apply(Op.FLUSHED_RECIPROCAL, near + 2)
+    square = ratio * ratio
+    series = square * (square * (square * (square * (2 / 9) + 2 / 7) + 2 / 5) + 2 / 3)
+    return cast(exponent, x.dtype) * (math.log(2) / (1 << 23)) + (near + ratio * (series - near))
 
 
 @functools.cache

@@ -33,6 +33,7 @@ class Tile:
             before has left the end in the L2 cache, and the one after will find the start there.
         both_ways: With `across_rows`, some operands have their vectors along the rows instead.
         fitted: It is not `looped`, and a row reaches into its last block. No other needs a mask.
+        prefetch: A scan's loop loads the next step's elements before it scans this one's.
     """
 
     rows: int
@@ -47,6 +48,7 @@ class Tile:
     descending: bool = False
     both_ways: bool = False
     fitted: bool = False
+    prefetch: bool = False
 
     def merging(self, lane_by_lane: bool) -> Tile:
         """The tile of a kernel that only merges partial states. Its time is all latency."""

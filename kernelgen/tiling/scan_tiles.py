@@ -1,8 +1,9 @@
 """The rule that picks a scan's tile from the sizes. `bench/scans.py --tune` times its neighbours.
 
 A row that one program walks alone is read once, and waits for nothing. A split row either waits
-in a look-back or is read twice. So where rows are few, a program first gets more warps, and only
-then are rows split.
+in a look-back or is read twice. So where rows are few, a program first gets more warps and loads a
+step ahead, and only then are rows split. Each thread reads the total of every warp, so a program
+has eight warps at most, and each of its threads many elements.
 
 In a scan's tile, a lane holds `unroll` consecutive elements of its row.
 """
@@ -39,11 +40,14 @@ class ScanWork:
 
     Attributes:
         held_bytes: What a thread holds for one element: the scans' states, and its operands.
+        combine_nodes: The size of the scans' combines.
         lane_by_lane: There is no `tl.associative_scan`, so lanes should be few.
         crosswise: An output has its neighbours along another kind of axis than the leader.
     """
 
     held_bytes: int
+    combine_nodes: int
+    reverse: bool
     lane_by_lane: bool
     crosswise: bool
 
@@ -56,6 +60,11 @@ class ScanWork:
     def is_light(self) -> bool:
         """A plain sum of 32 bits, say."""
         return self.held_bytes <= 8
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether instructions bound it, so that it needs warps more than loads in flight."""
+        return self.combine_nodes > 12
 
 
 Heuristic = Callable[[Layout, ScanWork, int], Choice]
@@ -80,22 +89,33 @@ def _rows(layout: Layout, work: ScanWork, processors: int) -> Choice:
         lanes = power_of_two(layout.length, 8 if layout.kept else 256)
         rows = max(1, 2 * in_a_warp // lanes) if layout.kept else 1
         return Tile(rows, lanes, 1, 1, vector), 1
-    if layout.rows >= 16 * processors:
-        warps = 1
-    elif layout.rows >= 4 * processors or layout.length <= 8 * in_a_warp:
-        warps = 4
-    else:
-        warps = 16
-    tile = Tile(1, warps * in_a_warp, 1, warps, vector, looped=True)
-    if warps < 16 or _is_enough(tile, layout, processors):
-        return tile, 1
+    if layout.rows >= 4 * processors or layout.length <= 8 * in_a_warp:
+        warps = 1 if layout.rows >= 16 * processors else 4
+        tile = Tile(1, warps * in_a_warp, 1, warps, vector, looped=True)
+        return _peeled(tile, layout, work, widest), 1
+    # Few programs have to keep the memory busy, so a thread holds twice as much of a narrow type.
+    lanes = 8 * in_a_warp * (2 if work.is_light and vector > 4 else 1)
+    tile = Tile(1, lanes, 1, 8, vector, looped=True, prefetch=True)
+    if _is_enough(tile, layout, processors):
+        return _peeled(tile, layout, work, widest), 1
     # While a program waits its loads are idle, so it holds all that it has registers for.
-    lanes = 8 * in_a_warp * (2 if work.is_light and vector >= 4 else 1)
-    return Tile(1, lanes, 1, 8, vector, split=True), ceil_div(layout.length, lanes)
+    lanes //= 2 if work.is_costly or vector == 1 else 1
+    return Tile(1, lanes, 1, 4, vector, split=True), ceil_div(layout.length, lanes)
+
+
+def _peeled(tile: Tile, layout: Layout, work: ScanWork, vector: int) -> Tile:
+    """Vectors for unaligned rows that are long enough to repay two more steps."""
+    dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
+    if tile.vector > 1 or work.reverse or not dense or layout.length <= 2 * tile.lanes:
+        return tile
+    peel = min(_LINE_BYTES // layout.item_bytes, _WARP * tile.warps)
+    return dataclasses.replace(tile, vector=vector, peel=peel)
 
 
 def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
     widest = min(8 if work.is_light else 4, _VECTOR_BYTES // layout.item_bytes)
+    if layout.widest_bytes > 4:
+        widest = 2  # With more, 64-bit values would change threads by way of shared memory.
     vector = vector_width(layout, True, (widest, widest // 2))
     unroll = max(2, min(8, (32 if work.is_light else work.per_thread) // vector))
     if layout.length > 32 and layout.known(layout.kept[0].size * layout.item_bytes < _SECTOR_BYTES):
@@ -107,20 +127,31 @@ def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
         # There are columns enough for each thread to walk its own.
         return Tile(128 * max(vector, 2), 1, unroll, 4, vector, across_rows=True, looped=True), 1
 
-    def tile(width_bytes: int, warps: int) -> Tile:
-        # A heavy state leaves a thread few elements, and a wider tile would make a step too short.
-        rows = row_block(layout, min(64 if work.is_light else 32, width_bytes // layout.item_bytes))
-        lanes = _WARP * warps * vector // rows
-        return Tile(rows, max(lanes, 1), unroll, warps, vector, across_rows=True, looped=True)
+    def tile(rows: int, warps: int, unroll: int, prefetch: bool = False) -> Tile:
+        rows = row_block(layout, rows)
+        lanes = max(_WARP * warps * vector // rows, 1)
+        return Tile(rows, lanes, unroll, warps, vector, True, looped=True, prefetch=prefetch)
 
-    wide = tile(_LINE_BYTES, 4)
-    if layout.rows >= 4 * processors * wide.rows or layout.length <= 512:
-        return wide, 1
-    warps = 16 if work.is_light else 8
-    for each in (tile(_LINE_BYTES, warps), tile(_LINE_BYTES // 2, warps)):
-        if _is_enough(each, layout, processors):
+    # A heavy state leaves a thread few elements, and a wider tile would make a step too short.
+    line = min(64 if work.is_light else 32, _LINE_BYTES // layout.item_bytes)
+    if layout.length <= 512:
+        return tile(line, 4, unroll), 1
+    unroll = 8 if work.is_light else unroll
+    if layout.rows > 4 * processors * line:
+        return tile(line, 4, unroll), 1
+    # With eight warps on a multiprocessor, a thread has all the registers that it can address.
+    held = 64 if vector > 4 else 32 if work.held_bytes <= 20 else work.per_thread
+    deep = min(16, held // vector)
+    for warps in (2, 4):
+        if warps * layout.rows > 4 * processors * line:
+            return tile(line, warps, deep, prefetch=True), 1
+    for rows in (line, line // 2):
+        if _is_enough(each := tile(rows, 8, deep, prefetch=True), layout, processors):
             return each, 1
-    return _split(wide, layout, processors)
+    if vector == 1 and layout.rows >= 128:
+        # Unaligned stores leave a part of a sector at each end, so a tile's rows must be wide.
+        return _split(tile(128, 8, unroll), layout, processors)
+    return _split(tile(line, 4, unroll), layout, processors)
 
 
 def _lane_by_lane(layout: Layout, work: ScanWork, processors: int, across_rows: bool) -> Choice:
@@ -142,7 +173,9 @@ def _is_enough(tile: Tile, layout: Layout, processors: int) -> bool:
 
 def _split(tile: Tile, layout: Layout, processors: int) -> Choice:
     """Splits rows, if there are too few to give each multiprocessor some warps."""
-    programs, span = 32 // tile.warps * processors, tile.lanes * tile.unroll
+    span = tile.lanes * tile.unroll
+    resident = 12 if tile.rows * span > 32 * _WARP * tile.warps else 32  # Registers limit them.
+    programs = resident // tile.warps * processors
     blocks = ceil_div(layout.rows, tile.rows)
     if 4 * blocks > programs or layout.length <= _ONE_LAUNCH * span:
         return tile, 1

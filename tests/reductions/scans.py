@@ -59,6 +59,18 @@ def tiled(name):
     return scan_tiles.using(heuristic)
 
 
+def streaming(peel):
+    """Forces a loop that loads a step ahead. With `peel`, it walks the aligned middle of a row."""
+
+    def heuristic(layout, work, processors):
+        if peel:
+            return Tile(1, 16, 1, 1, 4, looped=True, peel=peel, prefetch=True), 1
+        across = layout.across_rows(layout.leader)
+        return Tile(row_block(layout, 8), 4, 2, 1, 1, across, looped=True, prefetch=True), 1
+
+    return scan_tiles.using(heuristic)
+
+
 def looking_back(lanes):
     """Forces splits of `lanes` elements, in windows of 32."""
 
@@ -109,10 +121,13 @@ REGIMES = {
     "many rows": ("looped_scan", (2200, 1200), 1),
     "some odd rows": ("looped_scan", (600, 5001), 1),
     "few rows": ("looped_scan", (120, 20000), 1),
+    "few odd rows": ("looped_scan", (110, 20001), 1),
     "one row": ("look_back_scan", (3_000_000,), 0),
     "three odd rows": ("look_back_scan", (3, 100_001), 1),
     "short columns": ("column_scan", (9, 21, 1024), 1),
     "columns": ("column_scan", (1000, 4096), 0),
+    "tall columns": ("column_scan", (3, 700, 4096), 1),
+    "long odd columns": ("split_scan", (9000, 131), 0),
     "long columns": ("split_scan", (50000, 48), 0),
     "narrow columns": ("split_scan", (70000, 3), 0),
 }

@@ -47,6 +47,27 @@ def test_every_tile_forward_and_backward(kernel_device, form, backward_kernels, 
     assert backward_kernels == [name]
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*zip(NAMES, itertools.cycle([torch.bfloat16, torch.float32])), ("cumsum", torch.bool)],
+    ids=str,
+)
+@pytest.mark.parametrize(("peel", "dim"), [(8, 1), (0, 0)], ids=["peeled", "columns"])
+def test_loading_a_step_ahead(kernel_device, name, dtype, peel, dim):
+    x = data(name, (5, 43) if dim else (21, 5), dtype, kernel_device)
+    with scans.streaming(peel):
+        check(name, x, dim)
+
+
+def test_a_peeled_row_whose_operands_are_out_of_phase(kernel_device):
+    a, b = data("cumprod", (2, 4, 46), torch.float32, kernel_device)
+    a, b = a[:, 3:], b[:, :-3]
+    with scans.streaming(8):
+        assert reductions.explain(scans.recurrence.scan, (a, b), 1).schedule == "looped_scan"
+        found = scans.recurrence.scan((a, b), 1)
+    torch.testing.assert_close(found, scans.recurrence_by_loop(a, b, 1))
+
+
 @pytest.mark.parametrize("tile", ["whole", "runs"])
 @pytest.mark.parametrize("name", NAMES)
 def test_nan_infinities_and_zeros(kernel_device, name, tile):
@@ -112,6 +133,12 @@ def test_logcumsumexp_drops_a_gradient_that_is_nan(kernel_device):
     (found,) = torch.autograd.grad(on_kernel(reductions.logcumsumexp, x, 0), x, grad)
     torch.testing.assert_close(found, torch.autograd.grad(x.logcumsumexp(0), x, grad)[0])
     assert found[2] == 0
+
+
+def test_logcumsumexp_of_equal_terms_is_the_log_of_their_count(kernel_device):
+    found = on_kernel(reductions.logcumsumexp, torch.zeros(1000, device=kernel_device), 0)
+    exact = torch.arange(1, 1001, dtype=torch.float64).log()
+    torch.testing.assert_close(found.cpu().double(), exact, rtol=2e-7, atol=0)
 
 
 VIEWS = {
