@@ -114,7 +114,7 @@ def _choose(
         slots.scatter(space, value, slot, count)
     layout = lay_out(space)
     # Triton 2.0.0 crashes on a loop that fills a block of winners down the columns.
-    tile = tiles.selecting(layout, candidates, may_transpose="tl_reduce" in flags_in_force())
+    tile = tiles.selecting(layout, candidates, k, may_transpose="tl_reduce" in flags_in_force())
     return [*before, _selecting(space, layout, tile, slot)]
 
 

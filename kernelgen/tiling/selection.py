@@ -34,13 +34,15 @@ def group_size(rows: int, length: int, k: int) -> int | None:
     return size
 
 
-def selecting(layout: Layout, candidates: int, may_transpose: bool) -> Tile:
+def selecting(layout: Layout, candidates: int, k: int, may_transpose: bool) -> Tile:
     lanes = power_of_two(candidates, 2)
     across = may_transpose and layout.across_rows(layout.leader)
     rows = min(32, MAX_LANES // 2 // lanes) if across else _IN_A_WARP // lanes
     rows = row_block(layout, rows) if rows > 1 else 1
     warps = max(1, rows * lanes // _IN_A_WARP)
-    vector = vector_width(layout, across)
+    # Where many win, neighbouring threads should hold neighbours, whose stores then coalesce.
+    crowded = k > ONE_BY_ONE and 4 * k >= lanes and not across
+    vector = 1 if crowded else vector_width(layout, across)
     return Tile(rows, lanes, unroll=1, warps=warps, vector=vector, across_rows=across)
 
 

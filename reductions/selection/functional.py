@@ -22,6 +22,7 @@ _RANGES = {
     "top_p": (0, 1, "from 0 to 1"),
     "min_p": (0, 1, "from 0 to 1"),
 }
+_WHOLE = (int, torch.SymInt)
 
 
 def topk(
@@ -81,14 +82,10 @@ def sample(
         raise ValueError(f"logits need a last dim that is not empty, got {tuple(logits.shape)}")
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {_kind(generator)}")
-    filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    settings = {"temperature": temperature, **{n: v for n, v in filters.items() if v is not None}}
-    settings = {
-        name: _checked_tensor(name, v, logits)
-        if isinstance(v, Tensor)
-        else _checked_number(name, v)
-        for name, v in settings.items()
-    }
+    settings = {"temperature": _checked("temperature", temperature, logits)}
+    for name, value in (("top_k", top_k), ("top_p", top_p), ("min_p", min_p)):
+        if value is not None:
+            settings[name] = _checked(name, value, logits)
     if not isinstance(temperature, Tensor) and temperature == 0:
         return operations.argmax(logits, -1)
     if dispatch.is_dynamo_tracing():
@@ -103,17 +100,20 @@ def sample(
 def _is_plainly_valid(x: Any, k: Any, dim: Any, largest: Any, ordered: Any) -> bool:
     if not isinstance(x, Tensor):
         raise TypeError(f"topk takes a tensor, got {_kind(x)}")
-    whole = all(isinstance(n, (int, torch.SymInt)) and not isinstance(n, bool) for n in (k, dim))
+    whole = type(k) in _WHOLE and type(dim) in _WHOLE
     flags = isinstance(largest, bool) and isinstance(ordered, bool)
     real = x.dtype is not torch.bool and not x.is_complex()
     return whole and flags and real and -x.dim() <= dim < x.dim() and 0 <= k <= x.shape[dim]
 
 
-def _checked_number(name: str, value: Any) -> float:
+def _checked(name: str, value: Any, logits: Tensor) -> Tensor | float:
     least, most, words = _RANGES[name]
-    kind: type = Integral if name == "top_k" else Real
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise TypeError(f"{name} must be a tensor, or {words}; got {value!r}")
+    plain, kind = (int, Integral) if name == "top_k" else (float, Real)
+    if type(value) is not plain:  # The usual case skips checks that take microseconds.
+        if isinstance(value, Tensor):
+            return _checked_tensor(name, value, logits)
+        if isinstance(value, bool) or not isinstance(value, kind):
+            raise TypeError(f"{name} must be a tensor, or {words}; got {value!r}")
     number: Any = value
     if not least <= number <= most:
         raise ValueError(f"{name} must be {words}; got {value!r}")

@@ -26,18 +26,16 @@ _FP32 = torch.finfo(torch.float32)
 
 
 def run(logits: Tensor, settings: Settings, source: Source) -> Tensor:
-    tensors = [logits, *(each for each in settings.values() if isinstance(each, Tensor))]
+    tensors = [logits]
     try:
-        given = (
-            eligibility.tensor_key(v) if isinstance(v, Tensor) else v for v in settings.values()
-        )
-        key = (
-            describe,
-            eligibility.tensor_key(logits),
-            *settings,
-            *given,
-            eligibility.circumstances(),
-        )
+        key: tuple[object, ...] = (describe, eligibility.tensor_key(logits), *settings)
+        for value in settings.values():
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                key += (eligibility.tensor_key(value),)
+            else:
+                key += (value,)
+        key += eligibility.circumstances()
         runner = plan_cache.recall(key, lambda: _planned(tensors, settings))
     except NoKernel as refusal:
         dry_run.report(refusal)
