@@ -103,7 +103,8 @@ def test_with_the_flag_off_the_source_suits_triton_2_0(kind):
     "specimen",
     [
         scans.Specimen("cumsum", "tiny rows", torch.float32),
-        scans.Specimen("cummax", "long columns", torch.bfloat16),
+        scans.Specimen("cummax", "long columns", torch.float32),
+        scans.Specimen("cumsum", "few odd rows", torch.bfloat16),
         scans.Specimen("recurrence", "many rows", torch.bfloat16),
     ],
     ids=str,
