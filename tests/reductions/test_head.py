@@ -154,6 +154,24 @@ def exactly(function, x, w, target, scale, **options):
     return gradients(function(x, w, target, **options), [x, w], scale)
 
 
+def assert_weight_is_accurate(ours, theirs, exact):
+    """An element is rounded three times at most: for two chunks, and for the upstream gradient."""
+    assert_as_accurate(ours, theirs, exact, ulps=1.5)
+    assert (ours - exact).norm() < 2 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("classes", "scratch"), [(256, 150_000), (4096, 4_200_000)], ids=["fp32 sums", "blocks"]
+)
+def test_an_upstream_gradient_that_only_we_round(classes, scratch):
+    """Eager's error is then the least, since 0.75 / 1024 is exact."""
+    x, w, target, *_ = problem("cpu", (1024,), classes, 32, torch.bfloat16, 0.3)
+    target = target.clamp(min=0)
+    ours = gradients(linear_cross_entropy(x, w, target, max_scratch_bytes=scratch), [w], 0.75)
+    theirs = gradients(cross_entropy(x, w, target), [w], 0.75)
+    assert_weight_is_accurate(ours[1], theirs[1], exactly(cross_entropy, x, w, target, 0.75)[2])
+
+
 @pytest.mark.parametrize("fp32_output", [True, False])
 @pytest.mark.parametrize("scratch", [16_000, 60_000, 600_000, 10**9])
 def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
@@ -361,7 +379,9 @@ def test_at_full_size(ours, theirs, autocast, dtype):
         found = gradients(on_kernel(ours, x, w, target, max_scratch_bytes=scratch), [x, w], scale)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1.05 * scratch
     expected[0] = expected[0].to(found[0].dtype)
-    assert_as_accurate(found, expected, exactly(theirs, x, w, target, scale), ulps=0.5)
+    exact = exactly(theirs, x, w, target, scale)
+    assert_as_accurate(found[:2], expected[:2], exact[:2], ulps=0.5)
+    assert_weight_is_accurate(found[2], expected[2], exact[2])
 
 
 @pytest.mark.gpu
