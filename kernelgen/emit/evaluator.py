@@ -152,9 +152,11 @@ class Evaluator:
             return cast(self._at.offset(value.detail, place.outward()), value.dtype)
         if value.op is Op.LOAD:
             return self._load(value, place, args)
-        if "tl_inline_asm" in self._at.spec.flags and (packed := packing.packed(value, known)):
+        inline_asm = "tl_inline_asm" in self._at.spec.flags
+        if inline_asm and (packed := packing.packed(value, known)):
             return packed
-        return rebuild(value.op, packing.uncontracted(value, args), value.dtype, value.detail)
+        args = packing.uncontracted(value, args, inline_asm)
+        return rebuild(value.op, args, value.dtype, value.detail)
 
     def _pad(self, value: Node, block: Place, identity: Node) -> bool:
         """Has the loads under `value` fill the padding, if that makes it the identity there.

@@ -35,13 +35,14 @@ def packed(value: Node, bound: Callable[[Node], Node]) -> Node | None:
     return apply(Op.PACKED_FMA, *operands, detail=dtype)
 
 
-def uncontracted(value: Node, args: list[Node]) -> list[Node]:
+def uncontracted(value: Node, args: list[Node], inline_asm: bool) -> list[Node]:
     """The operands of `value`, with a product that it rounds to 16 bits kept from contraction.
 
     LLVM makes a 16-bit product of that too, but then contracts it with a 16-bit sum that reads
-    it, and the rounding between them is lost.
+    it, and the rounding between them is lost. It cannot see into the assembly that rounds to bf16.
     """
-    rounds = value.op is Op.NARROW and value.detail in _PACKED_TYPES
+    exposed = (torch.float16,) if inline_asm else _PACKED_TYPES
+    rounds = value.op is Op.NARROW and value.detail in exposed
     return [settled(args[0])] if rounds and args[0].op is Op.MUL else args
 
 

@@ -77,7 +77,7 @@ def test_the_compiler_keeps_the_rounding_between_a_product_and_a_sum(dtype, flag
     if "fma.rn" in launch.source.text:
         assert re.search(r"\bfma\.rn\.b?f16x2", ptx) and not re.search(r"\b(add|sub)\.b?f16", ptx)
     else:
-        assert "mul.rn.f32" in ptx
+        assert re.search(r"\bmul\.rn(\.ftz)?\.f32", ptx)
 
 
 @sixteen_bits
