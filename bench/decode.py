@@ -35,12 +35,7 @@ _TOY = flags.DEFINE_bool("toy", False, "A tiny model, on the CPU.")
 _PATIENCE = flags.DEFINE_float("patience", 150, "Seconds after which a contender is left out.")
 
 _ATTENTION = {"key_bytes": (8192, 32768), "attention_programs": (1, 2), "unsplit_keys": (2048,)}
-_ONE_ROW = {
-    "program_bytes": (32768, 131072),
-    "thread_bytes": (128, 512),
-    "programs": (1, 4),
-    "prefetch": (0, 1, 4),
-}
+_ONE_ROW = {"program_bytes": (32768, 131072), "thread_bytes": (128, 512), "programs": (1, 4, 8)}
 _MORE_ROWS = {
     "step_bytes": (8192, 32768),
     "stages": (3, 5),

@@ -182,8 +182,6 @@ def _scan(blocks: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any
 
 def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int) -> Any:
     """The instructions that our kernels write by hand."""
-    if asm.startswith("prefetch."):
-        return None
     is_block = any(arg.type.is_block() for arg in args)
     if asm in _FLUSHING and pack == 1:
         found = _flushed(_FLUSHING[asm](_flushed(args[0].handle.data)))

@@ -153,12 +153,6 @@ class Evaluator:
         text = self._writer.tensor(cast(value, torch.int32) if dtype is torch.bool else value)
         self._writer.line(f"tl.store({pointer}, {text}.to({TYPES[dtype][1]}){mask})")
 
-    def prefetch(self, load: Node, walks: Sequence[Walk]) -> None:
-        """Asks for what `load` would read to be brought into the L2 cache, and does not wait."""
-        pointer, _, _ = self._address(load.detail.access, [], walks)
-        operands = f'"prefetch.global.L2 [$1];", "=r,l", [{pointer}]'
-        self._writer.line(f"tl.inline_asm_elementwise({operands}, tl.int32, False, 1)")
-
     def _bound(self, value: Node, args: list[Node], walks: Sequence[Walk]) -> Node:
         if value.op is Op.NUMBER:
             number, dtype = self.space.numbers[value.detail]

@@ -34,15 +34,13 @@ from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import dequantized, factors
 from truefold.kernelgen.ir.stages import stages
 from truefold.kernelgen.tiling.decoding import DOT_ROWS, MatvecTile
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
+from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
 
 # An fp32 is proportional to its bits while they are no more than this many.
 _LINEAR_BITS = 24
 # Activations meet packed weights times 2**_GAIN, which leaves them the range 2**-41 to 2**64.
 _GAIN = 64
-# What the L2 cache reads from DRAM for one request.
-_FETCH_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -146,32 +144,12 @@ class _Schedule(abc.ABC):
         if all(buffer in constant for buffer in part.weights):
             for fold, block in itertools.product(part.dots, held):
                 self._weights(fold, block)
-            self._prefetch()
         points = [self._rows(), self._columns(0)]
         self._wait(held, constant, [(load, points) for load in _plain_loads(roots_of(stores))])
         for fold, total in zip(part.dots, self._products(held), strict=True):
             values.folded[fields_of(fold)[0]] = total
         for store, value in [(store, values.value(store.value, points)) for store in stores]:
             values.store(store, value, points)
-
-    def _prefetch(self) -> None:
-        """Has the L2 cache fetch the weights of a later program.
-
-        Registers hold too few to keep DRAM busy while a kernel such as attention is waited for.
-        """
-        kernel, space, part, tile = self._kernel, self._space, self._part, self._tile
-        followed = extent(space, part.columns) // tile.columns - tile.ahead
-        if not tile.ahead or followed <= 0 or "tl_inline_asm" not in kernel.flags:
-            return
-        with self._writer.block(f"if {self._writer.text(self._tile_number < followed)}:"):
-            later = self._columns(1).index + tile.ahead * tile.columns
-            columns = kernel.walk(space, part.columns, later, inside=True)
-            for load in _plain_loads(x for fold in part.dots for x in factors(fold).weight):
-                axes = [axis for axis in space.reduced if axis in space.axes_under([load])[load]]
-                length, step = extent(space, axes), _FETCH_BYTES // load.detail.dtype.itemsize
-                at = kernel.arange("fetch", power_of_two(ceil_div(length, step))) * step
-                along = kernel.walk(space, axes, apply(Op.MINIMUM, at, length - 1), inside=True)
-                self._values.prefetch(load, [columns, along])
 
     def _wait(self, held: list[_Block], constant: Collection[int], loads: list[_Load]) -> None:
         """Waits for the kernel before, and makes `loads`, each as early as it can be made."""

@@ -29,7 +29,6 @@ class Tuning:
         chunks: Among how many warps a step is divided, if its tile is too narrow for them.
         dot_columns: The most outputs of such a program.
         programs: How many programs to give each multiprocessor, where the work allows.
-        prefetch: How far ahead a program of one row prefetches, in programs to a multiprocessor.
         key_bytes: The keys in one step of attention.
         attention_programs: `programs`, for attention.
         unsplit_keys: A cache of up to this many keys is not split.
@@ -42,7 +41,6 @@ class Tuning:
     chunks: int = 4
     dot_columns: int = 64
     programs: int = 2
-    prefetch: int = 2
     key_bytes: int = 16384
     attention_programs: int = 4
     unsplit_keys: int = 256
@@ -82,7 +80,6 @@ class MatvecTile:
     """One program takes `rows` by `columns` points, and `blocks` blocks of `lanes` weights a step.
 
     With "fma" that one step is the whole depth, and so it is for the "norm" ahead of a "dot".
-    Unless `ahead` is 0, a program prefetches the weights of the tile that many after its own.
     """
 
     schedule: Literal["fma", "dot", "norm"]
@@ -92,7 +89,6 @@ class MatvecTile:
     blocks: int
     warps: int
     stages: int = 1
-    ahead: int = 0
 
 
 class AttentionTile(NamedTuple):
@@ -108,8 +104,7 @@ def matvec_tiles(shapes: Sequence[Shape], use_dot: bool, processors: int) -> lis
     share = sum(each.columns * each.dots for each in shapes) / processors
     alone = len(shapes) == 1
     tiles = [_dot(each, share, alone) if use_dot else _fma(each, share) for each in shapes]
-    ahead = 0 if use_dot else _in_force[-1].prefetch * processors
-    return [replace(tile, warps=max(each.warps for each in tiles), ahead=ahead) for tile in tiles]
+    return [replace(tile, warps=max(each.warps for each in tiles)) for tile in tiles]
 
 
 def norm_tile(shape: Shape) -> MatvecTile:

@@ -305,26 +305,6 @@ def test_weights_are_loaded_before_the_wait():
     assert early and all("evict_first" in line for line in early)
 
 
-@pytest.mark.skipif(not compat.features().dependent_launch, reason="needs Triton 3.4 or later")
-@pytest.mark.parametrize("weights", [None, "int4"])
-@pytest.mark.parametrize("outputs, prefetches", [(64, False), (20000, True)])
-def test_a_product_of_many_programs_prefetches_before_the_wait(weights, outputs, prefetches):
-    layer, x = nn.Linear(64, outputs).bfloat16(), torch.ones(1, 64).bfloat16()
-    module = lowered(layer, x, backend="triton", spec={"archs": ["sm_90"], "weights": weights})
-    (kernel,) = module.processed_module["kernels"]
-    before, after = kernel["binaries"]["sm_90"]["ptx"].decode().split("griddepcontrol.wait")
-    assert ("prefetch.global.L2" in before) == prefetches and "prefetch.global" not in after
-
-
-def test_prefetching_changes_no_result(kernel_device):
-    layer, x = nn.Linear(72, 135), torch.randn(1, 72)
-    with decoding.tuned(program_bytes=1, prefetch=1):  # A program for each output.
-        module = fused(layer, x)
-    (kernel,) = module.processed_module["kernels"]
-    assert ("prefetch" in kernel["text"]) == compat.features().tl_inline_asm
-    check(module, layer, x)
-
-
 class Twins(nn.Module):
     """Two layers that differ only in whether the gain of their input is a weight."""
 
