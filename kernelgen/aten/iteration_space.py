@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -84,8 +85,8 @@ def assemble(
                     except SplitAxis as need:
                         space = space.split(need.axis, need.inner)
             except NotFusable as error:
-                refusals.append(error)
-    raise refusals[0]
+                refusals.append(_untraced(error))
+    raise _untraced(refusals[0])
 
 
 def enter(context: Context, site: Site, index: Index) -> tuple[Row, Context, Index]:
@@ -183,11 +184,11 @@ def _fill(
                     (index, dataclasses.replace(context, bound=bound).element(output, index))
                 )
             except (NotFusable, _NeedsSerialAxis) as error:
-                refusals.append(error)
+                refusals.append(_untraced(error))
         if not found:
             shapes = " and ".join(str(list(each.sizes)) for each in outputs)
             unlike = NotFusable(f"cannot fuse outputs of shapes {shapes}: they are not of one row")
-            raise next(iter(refusals), unlike)
+            raise _untraced(next(iter(refusals), unlike))
         # Where sizes coincide, a wrong guess would read everything again, transposed.
         so_far = [value for _, value in placed.values()]
         placed[output] = min(found, key=lambda p: _cost([*so_far, p[1]])) if found[1:] else found[0]
@@ -198,6 +199,11 @@ def _fill(
             buffers[number], value, context.offset(index, specs[number].strides).steps, start
         )
     return Assembled(space, [placed[output][0] for output in outputs], context.gradients)
+
+
+def _untraced(error: Exception) -> Exception:
+    """A copy. An error that its own frame holds keeps every caller's tensors until a collection."""
+    return copy.copy(error)
 
 
 def _placements(space: Computation, output: Lazy) -> list[Index]:
