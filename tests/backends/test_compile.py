@@ -1,5 +1,6 @@
 """torch.compile with the truefold backend, on small functions."""
 
+import gc
 import warnings
 import weakref
 from pathlib import Path
@@ -263,6 +264,22 @@ def test_a_saved_tensor_is_freed_at_its_last_use(kernel_device):
     assert len(saved) == 3 and alive == [2, 1, 0]
 
 
+def test_compiling_keeps_no_tensor_of_the_first_step(kernel_device):
+    def function(x, weight):
+        y = (x @ weight).sin()  # The backward pass's slices cannot all share a kernel.
+        return y[:3].exp().sum() * y[1:, :2].cos().softmax(0)
+
+    x, weight = torch.randn(4, 6, device=kernel_device), torch.randn(6, 5, device=kernel_device)
+    gc.disable()
+    try:
+        (grad,) = torch.autograd.grad(compiled(function)(x, weight.requires_grad_()).sum(), weight)
+        storage = weakref.ref(grad.untyped_storage())
+        del grad
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
 def test_dropout_saves_no_mask_and_follows_the_seed(kernel_device, launched):
     function = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = torch.ones(64, 64, device=kernel_device, requires_grad=True)
@@ -353,6 +370,15 @@ def test_a_constant_mask_is_dropped_only_if_a_flag_says_the_same(kernel_device, 
     x = torch.randn(2, 2, 4, 8, device=kernel_device)
     found = assert_same(lambda x: _attention(x, make(torch.arange(4, device=x.device))), x)
     assert notes(found) == note and "bmm" not in left(found)
+
+
+def test_attention_on_another_kernel_than_eagers_has_its_strides(kernel_device):
+    def function(x):
+        query, key = x.transpose(1, 2), x.permute(0, 3, 1, 2)  # Eager takes the math path.
+        return F.scaled_dot_product_attention(query, key, key).view(16, 4, 8).sin()
+
+    found = assert_same(function, torch.randn(2, 4, 8, 8, device=kernel_device))
+    assert "bmm" not in left(found)
 
 
 def test_a_mask_from_the_inputs_is_looked_at_in_each_call(kernel_device, operands):

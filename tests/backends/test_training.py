@@ -115,11 +115,13 @@ def test_a_checkpointed_model_trains_at_any_length(kernel_device, monkeypatch):
 
 def test_the_loss_follows_eagers_curve(kernel_device):
     name, curves = "GPT2LMHeadModel", []
+    # At the higher rate a long run turns chaotic, and any two roundings part ways.
+    steps, rate = (200, 0.01) if kernel_device.type == "cuda" else (6, 0.05)
     batches = [architectures.batch(name, kernel_device, length=4) for _ in range(2)]
     for function in (loss_of, compiled(loss_of, fullgraph=True)):
         model = architectures.build(name, kernel_device, num_hidden_layers=1)
-        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
-        for step in range(200 if kernel_device.type == "cuda" else 6):
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=rate), []
+        for step in range(steps):
             optimizer.zero_grad()
             losses.append(function(model, batches[step % 2]))
             losses[-1].backward()

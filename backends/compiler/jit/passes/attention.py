@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import export
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -23,6 +24,11 @@ def prepare_operands(graph: Graph) -> None:
         if all(_repeats_heads(given[name]) for name in ("key", "value")):
             given["grouped"] = [_before_repeating(given[name]) for name in ("key", "value")]
         node.target, node.args, node.kwargs = attention, (), given
+        # Another kernel than eager's may lay the result out otherwise.
+        if _was_contiguous(node) and not all(map(_forgets_strides, node.users)):
+            with graph.inserting_after(node):
+                dense = graph.call_method("contiguous", (node,))
+            node.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)  # type: ignore[misc]
 
 
 def attention(
@@ -58,6 +64,21 @@ def attention(
             return result
     key, value = map(_with_dense_rows, (key, value))
     return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+
+
+def _was_contiguous(node: Node) -> bool:
+    result = node.meta["example_value"]
+    return not result.is_nested and editing.same_strides(
+        result, export.example(result, result.shape)
+    )
+
+
+def _forgets_strides(node: Node) -> bool:
+    """Whether it only makes a contiguous tensor of its operand, as the merging of heads does."""
+    name = node.target if node.op == "call_method" else None
+    if name in ("permute", "transpose"):
+        return all(map(_forgets_strides, node.users))
+    return name in ("contiguous", "flatten", "reshape") and _was_contiguous(node)
 
 
 def _repeats_heads(node: Node) -> bool:
