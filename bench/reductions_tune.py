@@ -20,8 +20,9 @@ from bench.reduction_suite import Case
 from truefold.compat import compiler, launcher
 from truefold.compat.kernel import KernelSource
 from truefold.kernelgen.tiling import forcing, heuristics
-from truefold.kernelgen.tiling.heuristics import Choice, Workload
 from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import Choice
+from truefold.kernelgen.tiling.workload import Workload
 from truefold.reductions import inspection
 
 _OPERATIONS = flags.DEFINE_list("operations", ["max", "var_mean", "softmax"], "What to tune.")

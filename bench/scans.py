@@ -26,9 +26,9 @@ from truefold.compat import compiler, launcher
 from truefold.compat.kernel import KernelSource
 from truefold.kernelgen.emit.scan_kernel import looks_back
 from truefold.kernelgen.tiling import scan_tiles
-from truefold.kernelgen.tiling.heuristics import Choice, ceil_div
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import Choice, ceil_div
 from truefold.reductions.inspection import kernels_of
 
 OPERATIONS = ["cumsum", "cumprod", "cummax", "logcumsumexp", "reversed cumsum", "recurrence"]

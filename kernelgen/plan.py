@@ -12,7 +12,7 @@ from truefold.kernelgen.families import column_sums, passes, reloads, rows, scan
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import Computation
-from truefold.kernelgen.tiling.heuristics import PROCESSORS
+from truefold.kernelgen.tiling.sizing import PROCESSORS
 
 __all__ = ["Launch", "Plan", "make_plan", "plan_for"]
 

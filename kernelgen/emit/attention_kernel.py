@@ -21,7 +21,7 @@ from truefold.kernelgen.ir.expression import Node, apply, cast, const, where
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import Attention
 from truefold.kernelgen.tiling.decoding import DOT_MINIMUM, MAX_SPLITS, AttentionTile
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
+from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two
 
 _ZERO = const(0, torch.int32)
 # The elements of the mask that a program looks at in one step.

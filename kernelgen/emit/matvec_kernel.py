@@ -34,8 +34,8 @@ from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import dequantized, factors
 from truefold.kernelgen.ir.stages import stages
 from truefold.kernelgen.tiling.decoding import DOT_ROWS, MatvecTile
-from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.kernel_spec import KernelSpec, Operand, Tile
+from truefold.kernelgen.tiling.sizing import ceil_div
 
 # An fp32 is proportional to its bits while they are no more than this many.
 _LINEAR_BITS = 24

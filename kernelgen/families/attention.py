@@ -13,7 +13,7 @@ from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.families.launches import Plan
 from truefold.kernelgen.ir.products import Attention
 from truefold.kernelgen.tiling import decoding
-from truefold.kernelgen.tiling.heuristics import PROCESSORS, power_of_two
+from truefold.kernelgen.tiling.sizing import PROCESSORS, power_of_two
 
 MAX_QUERIES = 8
 _MAX_WIDTH = 256

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from truefold.kernelgen.families.launches import Launch, Plan
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation
-from truefold.kernelgen.tiling.heuristics import ceil_div
+from truefold.kernelgen.tiling.sizing import ceil_div
 
 _ALIGNMENT = 256
 

@@ -19,10 +19,10 @@ from truefold.kernelgen.ir.autodiff import total
 from truefold.kernelgen.ir.computation import Computation, Store, TensorSpec, roots_of
 from truefold.kernelgen.ir.expression import Node, substitute, walk
 from truefold.kernelgen.ir.opcodes import STRUCTURAL, Op
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two, row_block, vector_width
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
+from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two, row_block, vector_width
 
 # A thread holds this many elements of each operand and of each running sum, which takes about
 # half of the 128 registers that it has when a multiprocessor holds `_RESIDENT` elements.

@@ -14,9 +14,9 @@ from truefold.kernelgen.emit.addressing import Argument
 from truefold.kernelgen.emit.generated import Generated
 from truefold.kernelgen.ir.computation import ITEM_BYTES, Computation, TensorSpec
 from truefold.kernelgen.ir.expression import Node
-from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import ceil_div
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from truefold.kernelgen.ir.products import factors, is_dot
 from truefold.kernelgen.ir.stages import stages
 from truefold.kernelgen.ir.unrolling import unrolled
 from truefold.kernelgen.tiling import decoding
-from truefold.kernelgen.tiling.heuristics import PROCESSORS
+from truefold.kernelgen.tiling.sizing import PROCESSORS
 
 # Without tensor cores each row is a program of its own, which reads the weights again from L2.
 _FMA_ROWS = 4

@@ -14,9 +14,11 @@ from truefold.kernelgen.ir.expression import walk
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.stages import is_lane_by_lane, need_no_fold, partial_states, stages
 from truefold.kernelgen.tiling import forcing
-from truefold.kernelgen.tiling.heuristics import Workload, ceil_div, sweeps_apart
+from truefold.kernelgen.tiling.column_tiles import sweeps_apart
 from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
+from truefold.kernelgen.tiling.sizing import ceil_div
+from truefold.kernelgen.tiling.workload import Workload
 
 
 def plan(computation: Computation, processors: int) -> Plan:

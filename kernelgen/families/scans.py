@@ -17,10 +17,10 @@ from truefold.kernelgen.ir.expression import Node, walk
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.scans import in_order, reached
 from truefold.kernelgen.tiling import scan_tiles
-from truefold.kernelgen.tiling.heuristics import ceil_div
 from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
 from truefold.kernelgen.tiling.scan_tiles import ScanWork
+from truefold.kernelgen.tiling.sizing import ceil_div
 
 
 def plan(

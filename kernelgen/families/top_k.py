@@ -25,10 +25,10 @@ from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.selection import TopK
 from truefold.kernelgen.tiling import selection as tiles
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout, lay_out
 from truefold.kernelgen.tiling.operands import spec_of
+from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two
 
 
 class Slots(NamedTuple):

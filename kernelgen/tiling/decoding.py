@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two
+from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two
 
 DOT_ROWS = 16
 MAX_SPLITS = 32

@@ -6,17 +6,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from truefold.kernelgen.tiling.heuristics import (
-    UNROLLED,
-    Choice,
-    Workload,
-    by_size,
-    power_of_two,
-    row_block,
-    vector_width,
-)
+from truefold.kernelgen.tiling.heuristics import by_size
 from truefold.kernelgen.tiling.kernel_spec import ScheduleName, Tile
 from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import Choice, power_of_two, row_block, vector_width
+from truefold.kernelgen.tiling.workload import UNROLLED, Workload
 
 T = TypeVar("T")
 Heuristic = Callable[[Layout, Workload, int], Choice]

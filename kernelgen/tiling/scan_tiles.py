@@ -16,18 +16,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from truefold.kernelgen.tiling import forcing
-from truefold.kernelgen.tiling.heuristics import (
+from truefold.kernelgen.tiling.kernel_spec import Tile
+from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import (
+    VECTOR_BYTES,
     Choice,
     ceil_div,
     power_of_two,
     row_block,
     vector_width,
 )
-from truefold.kernelgen.tiling.kernel_spec import Tile
-from truefold.kernelgen.tiling.layout import Layout
 
 _WARP = 32
-_VECTOR_BYTES = 16
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
 # A row of so few steps is walked in about the time that a second launch takes.
@@ -82,7 +82,7 @@ def by_size(layout: Layout, work: ScanWork, processors: int) -> Choice:
 
 def _rows(layout: Layout, work: ScanWork, processors: int) -> Choice:
     """A program of one warp scans by shuffles alone, with no barrier."""
-    widest = min(work.per_thread, _VECTOR_BYTES // layout.item_bytes)
+    widest = min(work.per_thread, VECTOR_BYTES // layout.item_bytes)
     vector = vector_width(layout, False, (widest, widest // 2))
     in_a_warp = _WARP * work.per_thread
     if layout.length <= 2 * in_a_warp:
@@ -113,7 +113,7 @@ def _peeled(tile: Tile, layout: Layout, work: ScanWork, vector: int) -> Tile:
 
 
 def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
-    widest = min(8 if work.is_light else 4, _VECTOR_BYTES // layout.item_bytes)
+    widest = min(8 if work.is_light else 4, VECTOR_BYTES // layout.item_bytes)
     if layout.widest_bytes > 4:
         widest = 2  # With more, 64-bit values would change threads by way of shared memory.
     vector = vector_width(layout, True, (widest, widest // 2))

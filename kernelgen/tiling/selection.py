@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from truefold.kernelgen.ir.selection import DRAW_LANES
-from truefold.kernelgen.tiling.heuristics import power_of_two, row_block, vector_width
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
+from truefold.kernelgen.tiling.sizing import power_of_two, row_block, vector_width
 
 # The most elements that a program holds in its registers while it chooses among them.
 MAX_LANES = 8192

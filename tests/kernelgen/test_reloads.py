@@ -5,7 +5,7 @@ import torch
 
 from tests.reductions.checks import on_kernel
 from truefold import reductions
-from truefold.kernelgen.tiling import heuristics
+from truefold.kernelgen.tiling import column_tiles
 
 
 def batch_norm(x, weight):
@@ -43,7 +43,7 @@ def inputs_read(function, args):
 
 @pytest.fixture
 def nothing_is_cached(monkeypatch):
-    monkeypatch.setattr(heuristics, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(column_tiles, "_CACHED_BYTES", 0)
 
 
 @pytest.mark.parametrize("sizes", [(640, 32), (777, 72), (2500, 34)], ids=str)

@@ -7,7 +7,7 @@ import torch
 
 from tests.reductions.checks import check_against_torch, on_kernel
 from truefold import reductions
-from truefold.kernelgen.tiling import forcing, heuristics
+from truefold.kernelgen.tiling import forcing, heuristics, workload
 
 
 def randn(sizes, device, dtype):
@@ -70,7 +70,7 @@ def test_a_small_matrix_is_folded_down_its_columns_at_once(kernel_device, name, 
 
 @pytest.fixture
 def everything_is_large(monkeypatch):
-    monkeypatch.setattr(heuristics, "_LARGE", 0)
+    monkeypatch.setattr(workload, "_LARGE", 0)
     with forcing.using(heuristics.by_size):  # Plans made before and after are dropped.
         yield
 

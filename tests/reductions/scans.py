@@ -10,8 +10,8 @@ from truefold import reductions
 from truefold.kernelgen.ir.computation import TensorSpec
 from truefold.kernelgen.plan import make_plan
 from truefold.kernelgen.tiling import scan_tiles
-from truefold.kernelgen.tiling.heuristics import ceil_div, power_of_two, row_block, vector_width
 from truefold.kernelgen.tiling.kernel_spec import Tile
+from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two, row_block, vector_width
 from truefold.reductions.inspection import kernels_of
 from truefold.reductions.scans import gradients
 
