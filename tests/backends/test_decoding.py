@@ -65,6 +65,16 @@ def test_a_decoder_layer_is_five_launches(kernel_device, dtype):
     torch.testing.assert_close(state, model.layers[0].keys, check_device=False, **CLOSE[dtype])
 
 
+def test_one_bounds_check_comes_first_and_the_mask_is_one_kernel(kernel_device):
+    module = fused(Decoder(TINY, 2, 20), *step(2, 0))
+    first, *others = kernels(module)
+    assert first.count("all") == 2 and not any("all" in each for each in others)
+    assert any({"arange", "le", "where"} <= set(each) for each in others)
+    steps = module.processed_module["methods"]["forward"]["block"]["steps"]
+    (message,) = (each["args"][-1] for each in steps if each["op"] == "aten._assert_async.msg")
+    assert message.endswith("size 40 or 20")
+
+
 class Products(nn.Module):
     """`form` of two linear layers and a matrix, whose sizes are no multiple of a tile."""
 

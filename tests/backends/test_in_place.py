@@ -154,7 +154,7 @@ def _checks_the_result(m, x, at):
 @pytest.mark.parametrize(
     "update, message",
     [
-        (_two_buffers, "out of range for a dim of size 5"),
+        (_two_buffers, "out of range for a dim of size (9 or )?5"),
         (_looked_up, "out of range"),
         (_checked_late, "too far"),
         (_checks_the_result, "too large"),

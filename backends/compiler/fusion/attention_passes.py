@@ -42,7 +42,9 @@ def prepare_masks(graph: Graph, sizes: Sizes) -> None:
         )
         inspectable = square and mask in from_sizes
         if (wanted := (mask, query.dtype, inspectable)) not in prepared:
-            with graph.inserting_before(node):
+            # Beside a computed mask, its conversion joins the kernel that computes it.
+            beside = not inspectable and export.is_operator(mask.target)
+            with graph.inserting_before(mask.next if beside else node):
                 prepared[wanted] = (
                     _inspected(graph, mask, query.dtype, sizes)
                     if inspectable

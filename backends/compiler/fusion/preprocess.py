@@ -26,6 +26,7 @@ from truefold.backends.compiler.fusion.layouts import Layouts
 from truefold.backends.compiler.fusion.partition import Group
 from truefold.backends.compiler.graph import (
     block_writer,
+    early_checks,
     flat,
     normalize,
     quantization,
@@ -129,6 +130,7 @@ def _method(
     updated = [placeholders.index(n) for n in normalize.updated(graph) if n in placeholders]
     reinplace.reinplace(graph, sizes, context)
     plain = block_writer.write(graph, context)
+    early_checks.join_bounds_checks(graph)
     weight_passes.pad_wide_outputs(graph, context.weights, changing, sizes)
     attention_passes.prepare_masks(graph, sizes)
     epilogue_passes.absorb_relus(graph, sizes)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 
 _ALONG_A_DIM = ("gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add")
 _SAME_ELEMENTS = ("expand", "reshape", "squeeze", "unsqueeze")
+_CHECKING = ("add", "all", "ge", "logical_and", "lt", "sym_size")
 
 
 class _Indexing(NamedTuple):
@@ -63,6 +65,29 @@ def hoist(graph: Graph, updates: Collection[Node], sizes: Sizes) -> bool:
     return True
 
 
+def join_bounds_checks(graph: Graph) -> None:
+    """Makes one assertion of `hoist`'s, which comes first of all if it checks only inputs.
+
+    On a GPU each is a launch, and one that the kernels on either side cannot overlap.
+    """
+    assertions = graph.find_nodes(op="call_function", target=aten._assert_async.msg)
+    if not (checks := [node for node in assertions if "length" in node.meta]):
+        return
+    joined = checks[-1]
+    both = functools.partial(Builder(joined), aten.logical_and.default)
+    inside = functools.reduce(both, (node.args[0] for node in checks))
+    joined.args = inside, _message([node.meta["length"] for node in checks])
+    for node in checks[:-1]:
+        graph.erase_node(node)
+    work = sorted(node for node in ancestors([inside]) if node.op != "placeholder")
+    if all(export.base_name(node.target) in _CHECKING for node in work):
+        place = graph.find_nodes(op="placeholder")[-1]
+        for node in (*work, joined):
+            if place.next is not node:
+                place.append(node)
+            place = node
+
+
 def _is_nested(node: Node) -> bool:
     return export.base_name(node.target) in ("select_scatter", "slice_scatter")
 
@@ -104,8 +129,8 @@ def _counts_up_to(indices: Node, size: Any, sizes: Sizes) -> bool:
 
 def _check(add: Builder, indexing: _Indexing) -> None:
     indices, length = _source(indexing.indices), _length(indexing)
-    where = f" for a dim of size {length}" if isinstance(length, int) else ""
-    if not isinstance(length, int):
+    fixed = length if isinstance(length, int) else None
+    if fixed is None:
         length = add(aten.sym_size.int, indexing.tensor, indexing.dim)
     lowest = add(aten.add.Tensor, indices, length) if indexing.wrap else indices
     inside = add(
@@ -113,4 +138,13 @@ def _check(add: Builder, indexing: _Indexing) -> None:
         add(aten.ge.Scalar, lowest, 0),
         add(aten.lt.Scalar, indices, length),
     )
-    add(aten._assert_async.msg, add(aten.all.default, inside), f"an index is out of range{where}")
+    check = add(aten._assert_async.msg, add(aten.all.default, inside), _message([fixed]))
+    check.meta["length"] = fixed
+
+
+def _message(lengths: Sequence[int | None]) -> str:
+    sizes = dict.fromkeys(lengths)
+    # On a GPU, torch takes a message of under 256 bytes.
+    named = None not in sizes and len(sizes) <= 8
+    where = f" for a dim of size {' or '.join(map(str, sizes))}" if named else ""
+    return f"an index is out of range{where}"
