@@ -9,6 +9,7 @@ import torch
 
 from truefold.backends.runtime.errors import brief
 from truefold.backends.runtime.format import aliasing
+from truefold.compat.torch_internals.calls.aten_calls import zero_all
 
 # A tensor's value, on the CPU. Zeros, as in an empty cache, are None and take no memory.
 Snapshot = torch.Tensor | None
@@ -49,8 +50,11 @@ class State:
         }
 
     def reset(self) -> None:
-        for name, tensor in self.tensors.items():
-            restore(tensor, self.initial[name])
+        with torch.no_grad():
+            zero_all([self.tensors[name] for name, value in self.initial.items() if value is None])
+        for name, value in self.initial.items():
+            if value is not None:
+                restore(self.tensors[name], value)
 
     def changed(self) -> dict[str, Snapshot]:
         """The initial values of the tensors that no longer have them."""

@@ -11,8 +11,14 @@ from torch import nn
 
 from tests.backends.programs import BATCH, fused, handle, layouts
 from truefold import backends
+from truefold.backends.runtime.fusion import cuda_graphs as graph_cache
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _a_megabyte_is_large(monkeypatch):
+    monkeypatch.setattr(graph_cache, "_LARGE_RESULT_BYTES", 1 << 20)
 
 
 @pytest.fixture

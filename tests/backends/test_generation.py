@@ -264,6 +264,15 @@ def test_a_stored_sampler_draws_the_tokens(kernel_device, monkeypatch, backend):
     assert first == again != other and len(set(first[0])) == 3
 
 
+def test_each_step_has_an_aligned_seed_of_its_own():
+    def stored(logits, seed, *settings):
+        assert not seed.dim() and not seed.data_ptr() % 16
+        return seed[None]
+
+    sample = Sampler(1.0, None, None, 0, torch.device("cpu"), stored)
+    assert len({sample(torch.ones(1, 2)).item() for _ in range(600)}) == 600
+
+
 def test_a_file_with_a_sampler_needs_no_operator_of_ours(tmp_path):
     module = with_sampler("reference")
     module.save(tmp_path / "m.tfold")

@@ -18,8 +18,9 @@ _MAX_PATIENCE = 1024
 # A recording can fail through what another thread happened to do, so one failure is not final.
 _MAX_FAILURES = 3
 _REMEMBERED_SIZES = 4096
-# Smaller results are copied out of a graph's memory. Larger ones are made outside it.
-_LARGE_RESULT_BYTES = 1 << 20
+# Smaller results are copied out of a graph's memory, in a few microseconds. Larger ones are made
+# outside it, which saves holding them twice, and costs the host a change of streams.
+_LARGE_RESULT_BYTES = 6 << 20
 
 
 class _Recording(NamedTuple):

@@ -7,8 +7,9 @@ those to one block.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 _ALL_MISS = 1e-6
 # Past this many rows of noise, sorting costs less than drawing again.
 _MAX_DRAWS = 64
+_SEEDS_AT_ONCE = 256
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -52,7 +54,11 @@ class Sampler:
             self._generator = torch.Generator(device).manual_seed(seed)
         self._stored = stored
         if stored:
-            self._seed = torch.zeros((), dtype=torch.int64, device=device)
+            self._seeds = (
+                _seeds(self._generator)
+                if temperature
+                else itertools.repeat(torch.zeros((), dtype=torch.int64, device=device))
+            )
             self._settings = [
                 torch.full((), min(temperature, _FP32.max), dtype=torch.float32, device=device),
                 torch.full((), min(top_k or 0, 2**31 - 1), dtype=torch.int64, device=device),
@@ -62,9 +68,7 @@ class Sampler:
     def __call__(self, logits: Tensor) -> Tensor:
         """The tokens, [batch, 1], for logits of [batch, vocabulary]."""
         if self._stored:
-            if self._temperature:
-                self._seed.random_(generator=self._generator)
-            return self._stored(logits, self._seed, *self._settings)[:, None]
+            return self._stored(logits, next(self._seeds), *self._settings)[:, None]
         if not self._temperature:
             return logits.argmax(-1, keepdim=True)
         rows, size = logits.shape
@@ -103,3 +107,12 @@ class Sampler:
         """The softmax, but for its divisor."""
         temperature = max(self._temperature, _FP32.tiny)
         return (logits - top.float()).div_(temperature).exp_()
+
+
+def _seeds(generator: torch.Generator) -> Iterator[Tensor]:
+    """A seed for each step. They are drawn many at once, which saves each step a launch."""
+    while True:
+        # In rows of 16 bytes, since a kernel's input is copied unless it is aligned.
+        rows = torch.empty(_SEEDS_AT_ONCE, 2, dtype=torch.int64, device=generator.device)
+        rows.random_(generator=generator)
+        yield from (rows[index, 0] for index in range(_SEEDS_AT_ONCE))

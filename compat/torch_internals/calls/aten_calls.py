@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,16 @@ QUICK: dict[str, Callable[..., Any]] = {
 } | {"sym_size.int": torch.Tensor.size}
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def zero_all(tensors: Sequence[torch.Tensor]) -> None:
+    """Zeroes each. Few launches do it, if they have one type and no gaps."""
+    # On a GPU, the foreach kernel lacks fp8 and the wide unsigned types.
+    if tensors and all(x.is_floating_point() and x.element_size() > 1 for x in tensors):
+        torch._foreach_zero_(list(tensors))
+    else:
+        for tensor in tensors:
+            tensor.zero_()
 
 
 def no_autocast() -> contextlib.AbstractContextManager[Any]:
