@@ -273,7 +273,8 @@ def test_attention_masks(kernel_device, monkeypatch, mask, flag):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "queries", "key_heads", "flash"),
-    [(16, 9, 4, True), (16, 9, 2, True), (12, 9, 4, False), (16, 3, 4, False)],
+    # With up to 8 queries, the kernel is our own.
+    [(16, 11, 4, True), (16, 11, 2, True), (12, 11, 4, False), (16, 9, 4, False)],
     ids=["plain", "grouped", "ragged width", "causal and oblong"],
 )
 def test_small_attention_takes_the_flash_kernel(width, queries, key_heads, flash):
@@ -281,7 +282,7 @@ def test_small_attention_takes_the_flash_kernel(width, queries, key_heads, flash
         options = {"is_causal": True, "scale": 0.3, "enable_gqa": key_heads != 4}
         return F.scaled_dot_product_attention(q, k, k, **options) * 2 + q
 
-    shapes = [(2, 4, queries, width), (2, key_heads, 9, width)]
+    shapes = [(2, 4, queries, width), (2, key_heads, 11, width)]
     args = [torch.randn(shape, device="cuda", dtype=torch.half) for shape in shapes]
     module = fused(function, *args)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
