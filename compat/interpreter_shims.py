@@ -194,6 +194,9 @@ def _inline_asm(asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool
     if asm == "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;" and pack == 2:
         found = _widened(args[0].handle).data
         return _tensor(found, dtype, found.shape if is_block else ())
+    if asm == "add.s32 $0, $1, -1; not.b32 $0, $0;" and pack == 1:
+        found = ~(args[0].handle.data - np.int32(1))
+        return _tensor(found, dtype, found.shape if is_block else ())
     operand = r"(\$[12]|0f[0-9A-F]{8})"
     parsed = re.fullmatch(rf"cvt\.rn\.bf16x2\.f32 \$0, {operand}, {operand};", asm)
     if parsed is None or pack != 1:

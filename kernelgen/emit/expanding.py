@@ -44,6 +44,7 @@ class Expander:
                 "bool": operand.dtype is torch.bool,
                 "float": operand.is_float,
                 "fp32": operand.dtype is torch.float32,
+                "int32": operand.dtype is torch.int32,
                 "bf16": value.detail is torch.bfloat16,
             }.get(form.when, form.when in self._flags)
             form = form.then if holds else form.otherwise

@@ -21,7 +21,7 @@ class Either:
     The condition is the operands' kind of type, a 16-bit type to narrow to, or a feature flag.
     """
 
-    when: Literal["bool", "float", "fp32", "bf16", "tl_propagate_nan", "tl_inline_asm"]
+    when: Literal["bool", "float", "fp32", "int32", "bf16", "tl_propagate_nan", "tl_inline_asm"]
     then: Form
     otherwise: Form
 

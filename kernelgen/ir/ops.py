@@ -50,6 +50,12 @@ _NARROW_TO_BF16 = (
     'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [{0}], '
     "tl.float32, True, 1)"
 )
+# For sm_90, ptxas 12.8 compiles max(-a, -b, -c) of int32 as max(-a, b, -c). LLVM would make a
+# negation of any other spelling.
+_NEGATE = (
+    'tl.inline_asm_elementwise("add.s32 $0, $1, -1; not.b32 $0, $0;", "=r,r", [{0}], '
+    "tl.int32, True, 1)"
+)
 _NARROW = "{0}.to({detail}).to({type})"
 
 
@@ -238,7 +244,12 @@ TABLE: dict[Op, OpInfo] = {
     ),
     # `a * b + c` in the 16-bit type that is its detail, for two elements in one instruction.
     Op.PACKED_FMA: OpInfo(_packed_fma(), _fma_in_torch, left_to_torch, FLOAT),
-    Op.NEG: _like_torch("neg", operator.neg, lambda g, y, x: [-g], ARITHMETIC),
+    Op.NEG: _like_torch(
+        "neg",
+        Either("int32", Either("tl_inline_asm", _NEGATE, operator.neg), operator.neg),
+        lambda g, y, x: [-g],
+        ARITHMETIC,
+    ),
     Op.ABS: _like_torch(
         "abs",
         Either("float", "libdevice.abs({0})", lambda x: where(x < 0, 0 - x, x)),

@@ -12,7 +12,16 @@ from dataclasses import dataclass
 
 import torch
 
-from truefold.kernelgen.ir.expression import Node, bitcast, cast, convert, is_nan, settled, where
+from truefold.kernelgen.ir.expression import (
+    Node,
+    apply,
+    bitcast,
+    cast,
+    convert,
+    is_nan,
+    settled,
+    where,
+)
 from truefold.kernelgen.ir.formulas import Row
 from truefold.kernelgen.ir.monoids import Reduction, extreme
 from truefold.kernelgen.ir.opcodes import Op
@@ -55,7 +64,10 @@ class TopK(Reduction):
     def key(self, value: Node) -> Node:
         """An integer that is larger for an element that comes earlier."""
         key = ordered_bits(value)
-        return key if self.largest else 0 - key if value.is_float else ~key
+        if self.largest:
+            return key
+        # The unused bits stay zero. A negation would keep them so too, but ptxas can lose one.
+        return apply(Op.XOR, key, -1 << (torch.iinfo(key.dtype).bits - self.key_bits))
 
     @property
     def key_bits(self) -> int:

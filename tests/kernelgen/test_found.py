@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.reductions.checks import assert_equal, on_kernel
-from truefold import reductions
+from truefold import compat, reductions
 
 
 def gradients(function, *inputs):
@@ -87,3 +87,27 @@ def test_a_zero_in_a_cumulative_product_hides_a_later_infinity(kernel_device):
     x = torch.tensor([2, 3, 0, 5, torch.inf, 7], device=kernel_device)
     (found,) = fused_gradients(lambda x: x.cumprod(0), x)
     assert found.tolist() == [4, 2, torch.inf, 0, 0, 0]
+
+
+NEGATIONS = {"neg": torch.neg, "from zero": lambda x: 0 - x, "times -1": lambda x: x * -1}
+
+
+def largest_negated(negate):
+    return lambda a, b, c: torch.maximum(torch.maximum(negate(a), negate(b)), negate(c))
+
+
+@pytest.mark.parametrize("name", NEGATIONS)
+def test_a_maximum_of_negated_integers(kernel_device, name):
+    triples = list(itertools.product([-(2**31), -7, 0, 3, 2**31 - 1], repeat=3))
+    inputs = torch.tensor(triples, dtype=torch.int32, device=kernel_device).unbind(1)
+    function = largest_negated(NEGATIONS[name])
+    assert_equal(on_kernel(reductions.fuse(function), *inputs), function(*inputs))
+
+
+@pytest.mark.skipif(not compat.features().tl_inline_asm, reason="needs inline assembly")
+@pytest.mark.parametrize("name", NEGATIONS)
+def test_ptxas_is_given_no_negation_that_it_could_lose(name):
+    inputs = torch.empty(3, 4096, dtype=torch.int32, device="meta").unbind(0)
+    function = reductions.fuse(largest_negated(NEGATIONS[name]))
+    (kernel,) = reductions.precompile(function, *inputs, arch="sm_90")
+    assert "max.s32" in kernel.ptx and "neg.s32" not in kernel.ptx

@@ -77,6 +77,14 @@ def test_top_k_and_sampling_compile(name):
 
 
 @needs_triton
+def test_the_keys_of_the_smallest_are_not_negated():
+    """For sm_90, ptxas 12.8 loses one negation in a maximum of three."""
+    x = torch.empty(2048, 4096, device="meta")
+    maxima, *_ = reductions.precompile(reductions.topk, x, 2, largest=False, arch="sm_90")
+    assert "def topk_maxima" in maxima.source and "neg.s32" not in maxima.ptx
+
+
+@needs_triton
 @pytest.mark.parametrize("regime", ["unrolled", "looped", "split", "column"])
 def test_loads_are_wide_even_from_unaligned_rows(regime):
     if regime in ("split", "column") and not compat.features().tl_reduce:
