@@ -92,7 +92,9 @@ def _describe(function: Callable[..., Any], args: Any, kwargs: Any) -> dry_run.D
         with dry_run.inspection():
             function(*args, **kwargs)
     except dry_run.Described as described:
-        return described
+        # Its frames lead back to it, and such a cycle would keep the caller's tensors alive.
+        described.__context__ = None
+        return described.with_traceback(None)
     raise TypeError(f"{function!r} is not one of truefold's reductions, and called none")
 
 

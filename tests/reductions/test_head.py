@@ -1,5 +1,7 @@
 """`linear_cross_entropy` and `linear_log_probs`, against all the logits in float64."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -375,6 +377,7 @@ def test_at_full_size(ours, theirs, autocast, dtype):
     # The cache would keep the plain layer's copy of the weight, which would count as scratch.
     with torch.autocast("cuda", dtype, enabled=autocast, cache_enabled=False):
         expected = gradients(theirs(x, w, target), [x, w], scale)
+        gc.collect()  # Another test's garbage, freed meanwhile, would count as scratch too.
         torch.cuda.reset_peak_memory_stats()
         found = gradients(on_kernel(ours, x, w, target, max_scratch_bytes=scratch), [x, w], scale)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1.05 * scratch

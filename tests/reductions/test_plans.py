@@ -1,9 +1,11 @@
 """Plans: how many kernels and how much scratch they take, and how they are cached and explained."""
 
 import doctest
+import gc
 import math
 import random
 import re
+import weakref
 
 import pytest
 import torch
@@ -156,3 +158,16 @@ def test_doctests(module):
     names = {"torch": torch, "reductions": reductions, "compat": compat}
     result = doctest.testmod(module, extraglobs=names)
     assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=["kernel", "refused"])
+def test_explain_leaves_no_cycle_that_holds_its_tensors(dtype):
+    x = torch.ones(3, 4, dtype=dtype)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        reductions.explain(reductions.sum, x, 1)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
