@@ -241,7 +241,8 @@ def test_torch_compile_calls_our_kernels_forward_and_backward(kernel_device, bac
     compiled = torch.compile(
         lambda x: function(reductions, x), backend="aot_eager", fullgraph=True, dynamic=True
     )
-    x = data("cumsum", (3, 4), torch.float32, kernel_device)
+    # In fp32, the cosine of a product near 30 turns its last bit into an error of 1e-4.
+    x = data("cumsum", (3, 4), torch.float64, kernel_device)
     theirs = gradient(functools.partial(function, torch), x, x)
     torch.testing.assert_close(gradient(compiled, x, x), theirs)
     assert backward_kernels == ["cummin", "cumprod", "cumsum"]
