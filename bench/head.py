@@ -135,9 +135,9 @@ def checked(make: Callable[[], Loss], tensors: Sequence[Tensor], expected: list[
 def milliseconds(calls: list[Call], device: str) -> dict[Call, float]:
     """The calls take turns, there and back, since the card slows down under sustained load."""
     times: dict[Call, list[float]] = {call: [] for call in calls}
-    for call in calls + calls[::-1] + calls:
+    for call in calls + calls[::-1]:
         times[call].append(contest.microseconds(call, device, runs=1) / 1e3)
-    return {call: statistics.median(each) for call, each in times.items()}
+    return {call: statistics.mean(each) for call, each in times.items()}
 
 
 def compare(contenders: dict[str, Callable[[], Loss]], plain: Loss, cases: list[Case]) -> str:

@@ -1,6 +1,6 @@
 """The scans, beside a copy of as many bytes, eager torch and Inductor.
 
-Usage: python -m bench.scans [--operations=cumsum,cummax] [--noinductor] [--tune] [--toy]
+Usage: python -m bench.scans [--operations=cumsum,cummax] [--noinductor] [--report=DIR] [--tune]
 
 With --tune, it times the tiles around the one that the rule picks, and no peers.
 """
@@ -11,9 +11,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ OPERATIONS = ["cumsum", "cumprod", "cummax", "logcumsumexp", "reversed cumsum", 
 
 _OPERATIONS = flags.DEFINE_list("operations", OPERATIONS, "What to run.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
+_REPORT = flags.DEFINE_string("report", None, "A folder for the summary and the CSV.")
 _TUNE = flags.DEFINE_bool("tune", False, "Time other tiles, and no peers.")
 _TOY = flags.DEFINE_bool("toy", False, "Try the benchmark out on the CPU, at a tiny size.")
 _WORKERS = flags.DEFINE_integer("workers", 12, "Processes that compile.")
@@ -52,6 +53,9 @@ OTHERS = [
     ((65536, 1001), 0),
     ((1 << 21, 16), 0),
 ]
+
+_RATIOS = ["ours / copy", "eager / ours", "Inductor / ours"]
+_HEADER = ["call", "copy", "ours", "eager", "Inductor", *_RATIOS]
 
 recurrence = reductions.define(
     "recurrence",
@@ -105,8 +109,7 @@ class Case(NamedTuple):
         """A copy that reads and writes as many bytes in all."""
         more = {"cummax": 8, "recurrence": 4}.get(self.operation, 0)
         size = math.prod(self.sizes) * (2 * self.dtype.itemsize + more) // 2
-        source = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        return contest.microseconds(source.clone, self.device)
+        return _copy_microseconds(size, self.device)
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         """Against torch in float32, or for the recurrence, against its own equation."""
@@ -116,21 +119,28 @@ class Case(NamedTuple):
             h, b, a = (each.movedim(self.dim, 0) for each in (found, *inputs))
             found, expected = h[1:], a[1:] * h[:-1] + b[1:]
         else:
-            expected = self.in_torch(inputs[0].float())
-        if self.operation == "cummax":
-            found, expected = found.indices, expected.indices
+            # Along rows, since torch takes most of a second down a long column.
+            rows = inputs[0].float().movedim(self.dim, -1).contiguous()
+            expected = self._replace(dim=-1).in_torch(rows)
+            if self.operation == "cummax":
+                found, expected = found.indices, expected.indices
+            found = found.movedim(self.dim, -1)
         assert (found - expected).float().norm() <= 0.01 * expected.float().norm()
 
 
+@functools.cache
+def _copy_microseconds(size: int, device: str) -> float:
+    return contest.microseconds(torch.zeros(size, dtype=torch.uint8, device=device).clone, device)
+
+
 def _microseconds(function: Callable[..., Any], inputs: Sequence[Tensor], device: str) -> float:
-    """A call that takes milliseconds is timed only once."""
+    """A call that takes over a millisecond is timed only once."""
     call = functools.partial(function, *inputs)
     once = contest.microseconds(call, device, runs=1)
-    return once if once > 5000 else contest.microseconds(call, device)
+    return once if once > 1000 else contest.microseconds(call, device, runs=7)
 
 
 def _warm(case: Case, inductor: bool) -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     inputs = case.inputs()
     for name, function in case.contenders(inductor).items():
         if name != "eager":
@@ -138,12 +148,11 @@ def _warm(case: Case, inductor: bool) -> None:
     torch.cuda.empty_cache()
 
 
-def _row(case: Case, inductor: bool) -> list[Any]:
+def _row(case: Case, inductor: bool, compiles: bool) -> list[Any]:
     inputs = case.inputs()
-    times = {
-        name: contest.cell(f"{case}: {name}", _microseconds, function, inputs, case.device)
-        for name, function in case.contenders(inductor).items()
-    }
+    times: dict[str, Any] = {} if compiles else {"Inductor": "failed"}
+    for name, function in case.contenders(inductor and compiles).items():
+        times[name] = contest.cell(f"{case}: {name}", _microseconds, function, inputs, case.device)
     times["ours"] = contest.cell(str(case), case.check, inputs) or times["ours"]
     copy, ours = case.copy_microseconds(), times["ours"]
     peers = [times.get("eager"), times.get("Inductor")]
@@ -151,21 +160,28 @@ def _row(case: Case, inductor: bool) -> list[Any]:
     return [case, copy, ours, *peers, *ratios]
 
 
-def compare(cases: Sequence[Case], inductor: bool, workers: int) -> None:
-    contest.warm_caches(_warm, [(case, inductor) for case in cases], workers)
-    rows = [_row(case, inductor) for case in cases]
-    means = [contest.geometric_mean(row[column] for row in rows) for column in (-3, -2, -1)]
-    header = [
-        "",
-        "copy",
-        "ours",
-        "eager",
-        "Inductor",
-        "ours / copy",
-        "eager / ours",
-        "Inductor / ours",
-    ]
-    print(table.markdown(header, [*rows, ["geometric mean", *[None] * 4, *means]]))
+def summary(rows: Sequence[Sequence[Any]]) -> str:
+    """Geometric means for each operation, then the rows that a peer wins."""
+
+    def line(name: str, some: Sequence[Sequence[Any]]) -> list[Any]:
+        means = [contest.geometric_mean(row[column] for row in some) for column in (-3, -2, -1)]
+        worst = max(some, key=lambda row: row[-3] or 0)
+        return [name, len(some), *means, worst[-3], str(worst[0]).partition(", ")[2]]
+
+    groups: dict[str, list[Sequence[Any]]] = {}
+    for row in rows:
+        groups.setdefault(str(row[0]).partition(", ")[0], []).append(row)
+    lines = [*(line(*each) for each in groups.items()), [*line("all", rows)[:5], None, None]]
+    means = table.markdown(["", "rows", *_RATIOS, "worst / copy", "at"], lines)
+    lost = [row[:5] for row in rows if contest.behind(*row[2:5])]
+    losses = table.markdown(["lost", *_HEADER[1:5]], lost) if lost else "No row is lost to a peer."
+    return f"{means}\n\n{losses}"
+
+
+def compare(cases: Sequence[Case], inductor: bool, workers: int, report: str | None) -> None:
+    failed = contest.warm_caches(_warm, [(case, inductor) for case in cases], workers)
+    rows = [_row(case, inductor, (case, inductor) not in failed) for case in cases]
+    table.report(summary(rows), _HEADER, rows, Path(report, "scans") if report else None)
 
 
 # Factors for rows, lanes, unroll, warps and splits.
@@ -292,7 +308,7 @@ def main(_: list[str]) -> None:
     if _TUNE.value:
         tune(cases, workers)
     else:
-        compare(cases, _INDUCTOR.value, workers)
+        compare(cases, _INDUCTOR.value, workers, _REPORT.value)
 
 
 if __name__ == "__main__":

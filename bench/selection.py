@@ -1,12 +1,14 @@
 """Top-k and sampling beside eager torch and Inductor.
 
-Usage: python -m bench.selection [--tables=topk,fused,sample] [--toy]
+Usage: python -m bench.selection [--tables=topk,fused,sample] [--report=DIR] [--toy]
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +19,12 @@ from bench import contest, table, timing
 from truefold import reductions
 
 _TABLES = flags.DEFINE_list("tables", ["topk", "fused", "sample"], "What to run.")
+_REPORT = flags.DEFINE_string("report", None, "A folder for the summary and the CSV.")
 _TOY = flags.DEFINE_bool("toy", False, "Try the benchmark out on the CPU, at a tiny size.")
 _WORKERS = flags.DEFINE_integer("workers", 14, "Processes that compile.")
 
 CONTENDERS = ("ours", "eager", "Inductor")
+_HEADER = ["kind", "call", "half a copy", *CONTENDERS, "ours, wall"]
 
 
 class Case(NamedTuple):
@@ -122,16 +126,38 @@ def measure(name: str, case: Case, x: Tensor) -> float:
         assert (drawn >= floor - 1e-3).all(), "a token outside the filters was drawn"
     else:
         torch.testing.assert_close(call()[0], call_of("eager", case, x)()[0])
-    return contest.microseconds(call, case.device)
+    return contest.microseconds(call, case.device, runs=7)
 
 
-def row(case: Case) -> list[Any]:
+def row(case: Case, failed: Sequence[object]) -> list[Any]:
     x = case.tensor()
-    times = [contest.cell(f"{name}, {case}", measure, name, case, x) for name in CONTENDERS]
-    floor = contest.microseconds(x.clone, case.device) / 2
+    times = [
+        "failed"
+        if (name, case) in failed
+        else contest.cell(f"{name}, {case}", measure, name, case, x)
+        for name in CONTENDERS
+    ]
+    floor = contest.microseconds(x.clone, case.device, runs=7) / 2
     calls = 100 if case.device == "cuda" else 1
-    wall = contest.cell(str(case), timing.wall_microseconds, call_of("ours", case, x), calls)
-    return [case, floor, *times, wall, contest.ratio(times[1], times[0])]
+    wall = contest.cell(str(case), timing.wall_microseconds, call_of("ours", case, x), calls, 3)
+    return [case.kind, case, floor, *times, wall]
+
+
+def summary(rows: Sequence[Sequence[Any]]) -> str:
+    """Geometric means for each kind, then the rows that a peer wins."""
+    lines = []
+    for kind in dict.fromkeys(each[0] for each in rows):
+        some = [each for each in rows if each[0] == kind]
+        gains = [[contest.ratio(each[peer], each[3]) for each in some] for peer in (4, 5)]
+        least, call = min(
+            (gain or math.inf, str(each[1]))
+            for over_one in gains
+            for gain, each in zip(over_one, some, strict=True)
+        )
+        lines.append([kind, len(some), *map(contest.geometric_mean, gains), least, call])
+    means = table.markdown(["", "rows", "eager / ours", "Inductor / ours", "least", "at"], lines)
+    lost = [each for each in rows if contest.behind(*each[3:6])]
+    return f"{means}\n\n{table.markdown(_HEADER, lost) if lost else 'No row is lost to a peer.'}"
 
 
 def main(_: list[str]) -> None:
@@ -142,14 +168,11 @@ def main(_: list[str]) -> None:
     else:
         timing.require_gpu()
     jobs = [(name, case) for name in ("ours", "Inductor") for case in cases]
-    contest.warm_caches(compile_once, jobs, _WORKERS.value)
+    failed = contest.warm_caches(compile_once, jobs, _WORKERS.value)
     print(f"{timing.machine()}. Microseconds of the GPU; the wall time includes the host's work.")
-    header = ["call", "half a copy", *CONTENDERS, "ours, wall", "eager / ours"]
-    for kind in _TABLES.value:
-        rows = [row(case) for case in cases if case.kind == kind]
-        mean = contest.geometric_mean(each[-1] for each in rows)
-        rows.append(["geometric mean", *[None] * (len(header) - 2), mean])
-        print(f"\n{kind}\n\n{table.markdown(header, rows)}", flush=True)
+    rows = [row(case, failed) for case in cases]
+    stem = Path(_REPORT.value, "selection") if _REPORT.value else None
+    table.report(summary(rows), _HEADER, rows, stem)
 
 
 if __name__ == "__main__":

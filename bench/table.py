@@ -31,3 +31,13 @@ def text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 100 else f"{value:#.3g}"
     return "-" if value is None else str(value)
+
+
+def report(
+    summary: str, header: Sequence[str], rows: Sequence[Sequence[object]], stem: Path | None
+) -> None:
+    """Prints the rows and their summary. With a `stem`, also writes its .csv and its .md."""
+    print(markdown(header, rows), summary, sep="\n\n", flush=True)
+    if stem:
+        write_csv(header, rows, stem.with_suffix(".csv"))
+        stem.with_suffix(".md").write_text(summary + "\n")
