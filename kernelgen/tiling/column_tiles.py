@@ -26,6 +26,9 @@ def sweeps_apart(layout: Layout, work: Workload, processors: int) -> bool:
 
     Each then has its own tile, and no program merges what another does.
     """
+    if work.stages == 1 and work.stores_elements and _has_unaligned_columns(layout):
+        few = layout.known(layout.rows <= 64 * processors)
+        return few and work.loads == 1 and not work.lane_by_lane
     if not _is_batch_norm(layout, work) or layout.rows > 64 * processors:
         return False
     cached = layout.rows * layout.length * layout.item_bytes * work.loads <= _CACHED_BYTES
@@ -65,10 +68,11 @@ def down_columns(layout: Layout, work: Workload, processors: int) -> Choice:
     if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
         rows, unroll = 128 * max(per_thread, 2), 8 if _is_narrow_variance(layout, work) else 4
         return Tile(rows, 1, unroll, 4, vector, across_rows=True, looped=True), 1
-    if vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64):
+    only_stores = not work.stages and _has_unaligned_columns(layout)
+    if only_stores or (vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64)):
         # Unaligned stores leave a part of a sector at each end, so a tile's rows must be wide.
         tile = Tile(64, 16, 8, 16, across_rows=True, looped=True)
-        return split_rows(tile, layout, work, processors)
+        return split_rows(tile, layout, work, (4 if only_stores else 1) * processors)
     rows = row_block(layout, 64 if vector > 1 else 32)
     if rows < 32 and vector >= 4 and work.is_light:
         tile = Tile(rows, 256 * vector // rows, 32 // vector, 8, vector, True, looped=True)
@@ -108,6 +112,18 @@ def _has_wide_columns(layout: Layout) -> bool:
         and layout.length > 512
         and vector_width(layout, True) > 1
         and not layout.known(layout.kept[0].size < 32)
+    )
+
+
+def _has_unaligned_columns(layout: Layout) -> bool:
+    """Many long ones. The wide tile that their stores need takes twice the time to fold them."""
+    return (
+        not layout.serial
+        and layout.across_rows(layout.leader)
+        and is_large(layout)
+        and layout.known(layout.length > 512)
+        and layout.known(layout.kept[0].size >= 64)
+        and vector_width(layout, True) == 1
     )
 
 

@@ -14,6 +14,7 @@ from truefold.kernelgen.tiling.sizing import (
 from truefold.kernelgen.tiling.workload import (
     UNROLLED,
     Workload,
+    is_large,
     repays_fitting,
     split_rows,
     unrolled,
@@ -22,6 +23,8 @@ from truefold.kernelgen.tiling.workload import (
 _LINE_BYTES = 128
 # About the row that one program walks in the time that a second launch takes.
 _ONE_LAUNCH = 32768
+# The GPU starts at most 1.5 programs a nanosecond. Between two, it reads this and writes as much.
+_LEAST_BYTES = 1400
 
 
 def short_rows(layout: Layout, work: Workload) -> Tile:
@@ -35,6 +38,8 @@ def short_rows(layout: Layout, work: Workload) -> Tile:
         unroll = 8 if narrow and vector == 1 and block > 16 else 4
         threads = min(32, max(min(block // vector, 2), block // (unroll * vector)))
         rows_each = max(1, 16 * threads // block) if vector > 1 else 2 if block <= 8 else 1
+        if vector == 1 and _starts_too_slowly(layout, work, 128 // threads * rows_each):
+            rows_each *= 2
     elif vector > 1:
         threads = max(min(block // vector, 2), block * max(layout.item_bytes, 2) // 64)
         rows_each = 1 if block > (16 if work.is_heavy else 256) else 2
@@ -44,13 +49,21 @@ def short_rows(layout: Layout, work: Workload) -> Tile:
     return Tile(row_block(layout, 128 // threads * rows_each), lanes, block // lanes, 4, vector)
 
 
+def _starts_too_slowly(layout: Layout, work: Workload, rows: int) -> bool:
+    """Whether programs of so many rows would take longer to start than to move their memory."""
+    small = layout.known(rows * layout.length * layout.item_bytes < _LEAST_BYTES)
+    return small and work.loads == 1 and is_large(layout)
+
+
 def _scalars(layout: Layout, work: Workload) -> Tile:
     """Unaligned rows, one element to a load. A loop wastes less on padding than a block would."""
     if layout.item_bytes >= 4:
         lanes, rows_each = 2 if layout.length <= 64 else 8, 2
     else:
         lanes = min(8, power_of_two(layout.length, 32) // 32) if layout.length <= 1024 else 16
-        if layout.length <= 64 and work.loads == 1 and repays_fitting(layout):
+        # A thread that has a row to itself is quicker in the loop, unless its state is heavy.
+        straight = layout.length <= 64 and (lanes > 1 or work.is_heavy)
+        if straight and work.loads == 1 and repays_fitting(layout):
             rows_each = 2 if layout.length <= 24 * lanes else 1
             return Tile(128 // lanes * rows_each, lanes, 32, 4)
         rows_each = 2 if lanes == 1 or work.is_heavy else 1
@@ -62,6 +75,10 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
     peel = full if dense and vector_width(layout, False, (full,)) == 1 else 0
     vector = peel or vector_width(layout, False)
+    # A peeled row has a program to itself.
+    plain = work.stages == 1 and work.stores_elements and not work.is_heavy
+    if peel and plain and repays_fitting(layout) and _starts_too_slowly(layout, work, 1):
+        return short_rows(layout, work), 1
     lone = work.stages == 1 and layout.known(8 * layout.rows <= processors)
     if lone and work.loads > 4 and layout.length <= _ONE_LAUNCH < layout.length * work.loads:
         # The bounds checks of many indices, say: a short row, but too much work for one program.
@@ -89,7 +106,7 @@ def _whole_rows(layout: Layout, work: Workload, processors: int, vector: int, pe
         return _scalars(layout, work)
     tight = vector > 4 and not peel and block not in (2048, 4096)
     unroll = 3 if tight and 4 * layout.length <= 3 * block else 4
-    # The GPU starts at most 1.5 programs a nanosecond, so each needs a few kilobytes.
+    # Programs start only so fast, and one that stores little needs a few kilobytes to read.
     rows = row_block(layout, 4) if warps == 1 and work.sweeps == 1 and not peel else 1
     return Tile(rows, block // 4, unroll, max(warps, rows // 2), vector, peel=peel)
 

@@ -78,7 +78,7 @@ def everything_is_large(monkeypatch):
 @pytest.mark.parametrize("name", ["var_mean", "argmax", "softmax"])
 @pytest.mark.parametrize(
     ("sizes", "dim"),
-    [((9, 5), 1), ((9, 33), 1), ((9, 84), 1), ((9, 513), 1), ((9, 521), 1), ((21, 40), 0)],
+    [((9, 5), 1), ((9, 33), 1), ((9, 84), 1), ((9, 513), 1), ((9, 713), 1), ((21, 40), 0)],
     ids=str,
 )
 def test_a_large_narrow_tensor_masks_one_block_at_most(
@@ -89,6 +89,39 @@ def test_a_large_narrow_tensor_masks_one_block_at_most(
     assert "rows of up to" in source
     assert len(re.findall(r"inside\w* =", source)) <= 1
     check_against_torch(name, x, dim)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("var_mean", "up to 21;"), ("argmax", "8 at a"), ("logsumexp", "8 at a")]
+)
+def test_only_a_heavy_state_unrolls_a_threads_own_row(
+    kernel_device, everything_is_large, name, words
+):
+    x = randn((300, 21), kernel_device, torch.bfloat16)
+    assert words in reductions.explain(getattr(reductions, name), x, 1).source
+    check_against_torch(name, x, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_program_takes_more_rows_than_would_start_too_slowly(
+    kernel_device, form, everything_is_large, dtype
+):
+    x = randn((70, 33), kernel_device, dtype)
+    assert (
+        f"; {64 // dtype.itemsize} to a program"
+        in reductions.explain(reductions.softmax, x, 1).source
+    )
+    check_against_torch("softmax", x, 1)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_large_unaligned_columns_are_folded_and_stored_apart(
+    kernel_device, form, everything_is_large, name
+):
+    x = randn((2100, 67), kernel_device, torch.bfloat16)
+    x[:300, 1], x[:, 2], x[5, 3] = -torch.inf, -torch.inf, torch.nan
+    assert len(reductions.explain(getattr(reductions, name), x, 0).kernels) == 3
+    check_against_torch(name, x, 0)
 
 
 def test_a_large_narrow_variance_takes_long_steps_down_columns(kernel_device, everything_is_large):
@@ -104,3 +137,10 @@ def test_a_large_narrow_variance_takes_long_steps_down_columns(kernel_device, ev
 )
 def test_fitted_tiles_at_their_own_sizes(name, sizes, dim):
     check_against_torch(name, randn(sizes, "cuda", torch.bfloat16), dim)
+
+
+@pytest.mark.gpu
+def test_unaligned_columns_at_their_own_size():
+    x = randn((8200, 4097), "cuda", torch.bfloat16)
+    assert len(reductions.explain(reductions.softmax, x, 0).kernels) == 3
+    check_against_torch("softmax", x, 0)
