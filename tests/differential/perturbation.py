@@ -166,7 +166,9 @@ class Perturbed(TorchDispatchMode):
         value = self._disturbed(exact, error, rng)
         if unrounded or dtype not in _NARROW:  # Subnormal numbers have a fixed spacing.
             spacing = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-            value = value + exact.sign() * spacing * self._noise(exact, rng).abs()
+            # A gradient's zero has a last bit too: it may come of a saved value that underflowed.
+            away = torch.ones_like(exact).copysign(exact) if self.backward else exact.sign()
+            value = value + away * spacing * self._noise(exact, rng).abs()
             value = value.copysign(exact)
         value = value.to(dtype)
         if not unrounded:

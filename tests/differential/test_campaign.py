@@ -1,10 +1,11 @@
 """A short campaign, which must find nothing."""
 
 import itertools
+import multiprocessing
 
 import pytest
 
-from tests.differential import campaign, generator, sweep, workers
+from tests.differential import campaign, generator, oracle, sweep, workers
 from tests.differential.checking import check
 from tests.differential.program import Batch, Program, Step
 from tests.differential.tensors import Input
@@ -41,6 +42,28 @@ def test_an_overflow_between_smooth_16_bit_steps_binds_only_the_backend(kernel_d
         (verdict,) = check(Batch((program,), path, mode="no_grad"), kernel_device)
         assert verdict.status == "agreed", verdict.why
         assert ("needed a perturbed reference" in verdict.notes) == excused
+
+
+@pytest.mark.parametrize(("steps", "excused"), [(1, True), (64, False)])
+def test_a_gradient_that_underflows_may_be_off_by_its_last_bit(steps, excused):
+    x = Input("x", (3, 1100), "float16", seed=852, requires_grad=True)
+    program = Program("underflow", (x,), (Step("y", "{0}.expm1().softmax(0)", ("x",)),), ("y",))
+    found, expected = (oracle.eager(program, 3, "enable_grad", "cpu") for _ in range(2))
+    assert expected.gradients[0][0, 575] == 0
+    found.gradients[0][0, 575] = -steps * 2.0**-24
+    references = oracle.references(program, 3, Batch((program,), "lower"), "cpu")
+    assert (oracle.disagreement(program, found, expected, references) is None) == excused
+
+
+def test_a_worker_leaves_quietly_if_its_last_result_is_never_read():
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("spawn").Process(target=workers._serve, args=(abs, theirs))
+    worker.start()
+    ours.send(-1)
+    assert ours.poll(300)
+    ours.close()
+    worker.join()
+    assert worker.exitcode == 0
 
 
 def test_a_worker_that_dies_or_raises_loses_only_its_own_job():

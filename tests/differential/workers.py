@@ -82,7 +82,7 @@ def _dismiss(pipe, process):
 def _serve(function, pipe):
     logging.disable(logging.ERROR)  # Tracing logs each error that a program is meant to raise.
     gc.freeze()  # Or each full collection walks all of torch, which takes as long as a batch.
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
             job = pipe.recv()
             try:
