@@ -6,7 +6,6 @@ Usage: python -m bench.reductions [--shapes=other] [--report=DIR]
 from __future__ import annotations
 
 import contextlib
-import csv
 import functools
 import multiprocessing
 import os
@@ -184,12 +183,6 @@ def cells(row: Row) -> list[object]:
     return [*case.label.split(", "), case.dtype, case.operation, *times]
 
 
-def write_csv(rows: Sequence[Row], path: Path) -> None:
-    with path.open("w", newline="") as file:
-        lines = ([cell and table.text(cell) for cell in cells(row)] for row in rows)
-        csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *lines])
-
-
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     """Speed against size: the bytes that must move over the time, with the floor as a line."""
     from matplotlib.figure import Figure
@@ -230,7 +223,7 @@ def main(_: list[str]) -> None:
         stem = Path(_REPORT.value, f"reductions-{_SHAPES.value}")
         stem.parent.mkdir(parents=True, exist_ok=True)
         stem.with_suffix(".md").write_text(report)
-        write_csv(rows, stem.with_suffix(".csv"))
+        table.write_csv(_COLUMNS, map(cells, rows), stem.with_suffix(".csv"))
         plot(rows, timing.machine(), stem.with_suffix(".png"))
     if len(rows) < len(cases):
         raise SystemExit(f"only {count} were measured")
