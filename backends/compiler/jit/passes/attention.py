@@ -28,7 +28,7 @@ def prepare_operands(graph: Graph) -> None:
         if _was_contiguous(node) and not all(map(_forgets_strides, node.users)):
             with graph.inserting_after(node):
                 dense = graph.call_method("contiguous", (node,))
-            node.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)  # type: ignore[misc]
+            node.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)
 
 
 def attention(
