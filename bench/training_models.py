@@ -42,6 +42,8 @@ class Case(NamedTuple):
             model = cls(cls.config_class(**self.config))
         if self.architecture == "GPT2LMHeadModel":
             model.loss_type = "ForCausalLM"  # Else it logs a warning, which breaks any graph.
+        # Else the first call sets it, and any compiler starts again in the second.
+        model.config.problem_type = "single_label_classification"
         return model.train().to(torch.float32 if self.autocast else torch.bfloat16)
 
     def inputs(self, config: Any, device: str) -> dict[str, torch.Tensor]:

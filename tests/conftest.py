@@ -50,8 +50,6 @@ def kernel_device(request):
     import torch
 
     if torch.cuda.is_available():
-        # With it, two fp32 convolutions that sum in different orders agree to three digits only.
-        request.getfixturevalue("monkeypatch").setattr(torch.backends.cudnn, "allow_tf32", False)
         return torch.device("cuda", torch.cuda.current_device())
     request.getfixturevalue("interpreter")
     return torch.device("cpu")

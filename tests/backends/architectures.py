@@ -28,6 +28,7 @@ def build(name, device, **changes):
     config = cls.config_class(**_CONFIGS.get(name, {}) | changes)
     chances = ("pdrop", "dropout_prob", "dropout_rate", "drop_path_rate")
     config.update({key: 0.0 for key in config.to_dict() if key.endswith(chances)})
+    config.problem_type = "single_label_classification"  # Else the first call sets it.
     model = cls(config).to(device).train()
     if name == "GPT2LMHeadModel":
         model.loss_type = "ForCausalLM"  # Else it logs a warning, which breaks the graph.

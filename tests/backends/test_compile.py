@@ -272,7 +272,9 @@ def test_compiling_keeps_no_tensor_of_the_first_step(kernel_device):
     x, weight = torch.randn(4, 6, device=kernel_device), torch.randn(6, 5, device=kernel_device)
     gc.disable()
     try:
-        (grad,) = torch.autograd.grad(compiled(function)(x, weight.requires_grad_()).sum(), weight)
+        loss = compiled(function)(x, weight.requires_grad_()).sum()
+        with torch.autograd.set_multithreading_enabled(False):  # A GPU's thread lets go later.
+            (grad,) = torch.autograd.grad(loss, weight)
         storage = weakref.ref(grad.untyped_storage())
         del grad
         assert storage() is None
@@ -423,7 +425,8 @@ def test_convolutions_are_channels_last_and_nobody_can_tell(kernel_device, opera
     fast, weight = compiled(function), torch.randn(4, 4, 3, 3, device=kernel_device)
     for size in sizes:  # The second has symbolic sizes.
         x = torch.randn(2, 4, size, size, device=kernel_device).contiguous(memory_format=layout)
-        found = assert_same(function, x, weight, fast=fast, tolerance=1e-2)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            found = assert_same(function, x, weight, fast=fast, tolerance=1e-2)
         assert any("relu add" in each for each in fused(found))
         calls = operands("convolution", fast, x, weight)
         assert len(calls) == 4 and {y.stride(1) for call in calls for y in call} == {1}

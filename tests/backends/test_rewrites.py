@@ -126,7 +126,8 @@ def test_an_images_strides_become_channels(kernel_device, window, options, layou
 
     sizes = ((2, 3, 9, 10), (8, 3, *window), (8,))
     x, weight, bias = (torch.randn(each, device=kernel_device) for each in sizes)
-    found = assert_same(function, x.contiguous(memory_format=layout), weight, bias, tolerance=0.01)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = assert_same(function, x.contiguous(memory_format=layout), weight, bias)
     shapes = [row.shape for row in found.graphs[0].kernels]
     assert f"float32{folded}" in shapes and any("add sin" in each for each in fused(found))
 

@@ -96,8 +96,14 @@ def test_torchs_own_inputs(route, name, dtype):
 
 
 @recent_torch
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(("cpu", name) for name in ("Adam", "AdamW", "SGD")),
+        # torch lists none for SGD on a GPU.
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("Adam", "AdamW")),
+    ],
+)
 def test_torchs_own_errors_but_for_the_limits_that_we_lift(name, device):
     lifted = ("not supported for capturable", "both floats", "`fused`")
     cases = optim_info(name).optim_error_inputs_func(device=device, dtype=torch.float32)

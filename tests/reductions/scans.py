@@ -110,7 +110,9 @@ def check(name, x, dim, schedule=None, **kwargs):
         # torch's CPU kernels accumulate in float64, so the error allowed is that of a random walk.
         exact = getattr(torch, name)(x.to(theirs.dtype).double(), dim)
         walk = (x.shape[dim] if x.dim() else 1) ** 0.5 if theirs.element_size() > 2 else 0
-        assert_as_accurate(ours, theirs, exact, ulps=4 + walk * (2 if name == "cumprod" else 0.2))
+        # In float64, `exact` is itself such a walk, and a serial one.
+        steps = 2 if name == "cumprod" or theirs.dtype is torch.float64 else 0.2
+        assert_as_accurate(ours, theirs, exact, ulps=4 + walk * steps)
     return ours
 
 
@@ -170,6 +172,10 @@ class Specimen(NamedTuple):
             assert reductions.explain(recurrence.scan, (a, b), dim).route == "gpu"
             assert_equal(recurrence.scan((a, b), dim).cpu(), expected.to(x.dtype))
             return
+        if self.name == "cumprod" and self.dtype is torch.float32:
+            # Products close to 1 round down more often than up. These factors cancel in pairs.
+            logs = data("cumsum", shape, self.dtype, "cuda", seed=2) / 4
+            x = x * (logs - logs.roll(1, dim)).exp()
         check(self.name, x, dim, schedule)
         if self.dtype is torch.float32:
             grad = data("cumsum", shape, self.dtype, "cuda", seed=1)
