@@ -38,8 +38,6 @@ def short_rows(layout: Layout, work: Workload) -> Tile:
         unroll = 8 if narrow and vector == 1 and block > 16 else 4
         threads = min(32, max(min(block // vector, 2), block // (unroll * vector)))
         rows_each = max(1, 16 * threads // block) if vector > 1 else 2 if block <= 8 else 1
-        if vector == 1 and _starts_too_slowly(layout, work, 128 // threads * rows_each):
-            rows_each *= 2
     elif vector > 1:
         threads = max(min(block // vector, 2), block * max(layout.item_bytes, 2) // 64)
         rows_each = 1 if block > (16 if work.is_heavy else 256) else 2
@@ -49,9 +47,9 @@ def short_rows(layout: Layout, work: Workload) -> Tile:
     return Tile(row_block(layout, 128 // threads * rows_each), lanes, block // lanes, 4, vector)
 
 
-def _starts_too_slowly(layout: Layout, work: Workload, rows: int) -> bool:
-    """Whether programs of so many rows would take longer to start than to move their memory."""
-    small = layout.known(rows * layout.length * layout.item_bytes < _LEAST_BYTES)
+def _starts_too_slowly(layout: Layout, work: Workload) -> bool:
+    """Whether programs of one row would take longer to start than to move their memory."""
+    small = layout.known(layout.length * layout.item_bytes < _LEAST_BYTES)
     return small and work.loads == 1 and is_large(layout)
 
 
@@ -77,7 +75,7 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     vector = peel or vector_width(layout, False)
     # A peeled row has a program to itself.
     plain = work.stages == 1 and work.stores_elements and not work.is_heavy
-    if peel and plain and repays_fitting(layout) and _starts_too_slowly(layout, work, 1):
+    if peel and plain and repays_fitting(layout) and _starts_too_slowly(layout, work):
         return short_rows(layout, work), 1
     lone = work.stages == 1 and layout.known(8 * layout.rows <= processors)
     if lone and work.loads > 4 and layout.length <= _ONE_LAUNCH < layout.length * work.loads:

@@ -102,18 +102,6 @@ def test_only_a_heavy_state_unrolls_a_threads_own_row(
     check_against_torch(name, x, 1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_program_takes_more_rows_than_would_start_too_slowly(
-    kernel_device, form, everything_is_large, dtype
-):
-    x = randn((70, 33), kernel_device, dtype)
-    assert (
-        f"; {64 // dtype.itemsize} to a program"
-        in reductions.explain(reductions.softmax, x, 1).source
-    )
-    check_against_torch("softmax", x, 1)
-
-
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_large_unaligned_columns_are_folded_and_stored_apart(
     kernel_device, form, everything_is_large, name
