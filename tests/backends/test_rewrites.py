@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.backends.compiling import assert_same, compiled, fused, left
+from truefold import backends
 from truefold.backends.compiler.jit import kernels
 from truefold.kernelgen.ir.computation import roots_of
 from truefold.kernelgen.ir.expression import walk
@@ -158,3 +160,13 @@ def test_batch_norm_is_one_group_each_way_which_never_reads_its_result(
     found = assert_same(function, *args)
     assert len(fused(found)) == 2 and left(found) == {"update_all"}
     assert [len(spec.sizes) == 4 and spec.sizes[0] for spec in planned[1].inputs].count(3) == 2
+
+
+def test_sibling_layers_of_a_tensor_subclass_stay_apart(kernel_device):
+    def function(x, first, second):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return F.linear(x, first) * F.linear(x, second)
+
+    pairs = torch.randn(3, 2, 8, 8, device=kernel_device)
+    args = [TwoTensor(*map(torch.clone, pair)).requires_grad_() for pair in pairs]
+    assert not any("cat" in each for each in fused(backends.explain(compiled(function), *args)))

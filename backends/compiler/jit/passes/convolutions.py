@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph
 
+from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import export
 
 _PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -20,7 +21,7 @@ _CHANNELS = 8
 def prepare_operands(graph: Graph) -> None:
     """It works on Dynamo's graph, so that autograd derives the backward pass of each new form."""
     for node in graph.find_nodes(op="call_function", target=F.conv2d):
-        if node.meta["example_value"].dim() == 4:
+        if node.meta["example_value"].dim() == 4 and editing.gives_plain_tensor(node):
             given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
             last = export.size_key(node.meta["example_value"].stride(1)) == 1
             node.target, node.args, node.kwargs = convolution, (last,), given

@@ -100,6 +100,11 @@ def tensor_of(node: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
 
 
+def gives_plain_tensor(node: Node) -> bool:
+    """In Dynamo's graph, whether it gives no subclass: a DTensor gathers what is rearranged."""
+    return not hasattr(node.meta["example_value"], "__tensor_flatten__")
+
+
 def elements(node: Node) -> int:
     """How many elements its tensors had in the traced call."""
     tensors = (x for x in export.leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import export
 
 # A wider layer fills the GPU alone.
@@ -82,6 +83,8 @@ def _siblings(graph: Graph) -> Iterator[list[Node]]:
 def _kind(node: Node) -> object:
     """What must be equal for layers to merge. None for any call that cannot."""
     if node.target is not F.linear or node.kwargs or node.args[0] in node.args[1:]:
+        return None
+    if not editing.gives_plain_tensor(node):
         return None
     x, weight, *bias = (each.meta["example_value"] for each in node.all_input_nodes)
     result = node.meta["example_value"]
