@@ -113,8 +113,8 @@ def _choose(
     for value, slots in writes:
         slots.scatter(space, value, slot, count)
     layout = lay_out(space)
-    # Triton 2.0.0 crashes on a loop that fills a block of winners down the columns.
-    tile = tiles.selecting(layout, candidates, k, may_transpose="tl_reduce" in flags_in_force())
+    # Triton 2.0.0 crashes on a loop that fills a block of winners down the columns, and 2.1 hangs.
+    tile = tiles.selecting(layout, candidates, k, may_transpose="tl_scan" in flags_in_force())
     return [*before, _selecting(space, layout, tile, slot)]
 
 

@@ -157,7 +157,8 @@ def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
 def _lane_by_lane(layout: Layout, work: ScanWork, processors: int, across_rows: bool) -> Choice:
     """Each lane costs a sum over the lanes, which many elements in each thread make up for."""
     if across_rows and layout.rows >= _WARP:
-        tile = Tile(2 * _WARP, 1, 8, 1, across_rows=True, looped=True)
+        # With two columns to a thread, Triton 2.1 mixes up the layouts of a value and its index.
+        tile = Tile(_WARP * (2 if work.is_light else 1), 1, 8, 1, across_rows=True, looped=True)
     elif layout.kept and layout.length <= 64:
         tile = Tile(_WARP, 1, 8, 1, looped=True)
     else:
