@@ -23,6 +23,7 @@ from absl import app, flags
 from bench import reduction_suite, side_by_side, table, timing
 from bench.reduction_suite import Case
 from truefold import compat, reductions
+from truefold.compat import launcher
 
 _SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other"], "Which shapes.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
@@ -85,7 +86,7 @@ def _tuned_inductor(case: Case, card: Lock) -> Function:
 
 def _get_ready(cases: Sequence[Case], inductor: bool, card: Lock) -> Callable[[], list[Row]]:
     """Compiles a worker's `cases`. It runs a kernel only while it holds the `card`."""
-    arch, compiled = "sm_{}{}".format(*torch.cuda.get_device_capability()), {}
+    arch, compiled = launcher.device_arch(0), {}
     for case in cases:
         with card:
             x = case.tensor()

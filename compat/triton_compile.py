@@ -133,17 +133,8 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
     for home in (front, importlib.import_module("triton.runtime.cache")):
         if hasattr(home, "triton_key"):
             vars(home)["triton_key"] = lambda: ""
-    divisible = _divisible(source)
-    hints: Any
-    if "constexprs" in inspect.signature(front.ASTSource).parameters:  # from 3.3
-        hints = {(index,): [["tt.divisibility", 16]] for index in divisible}
-    elif hasattr(front.AttrsDescriptor, "from_hints"):  # 3.2
-        hints = front.AttrsDescriptor.from_hints(dict.fromkeys(divisible, 16))
-    else:
-        hints = front.AttrsDescriptor(divisible, ())
-    signature = {param.name: param.type for param in source.params}
     compiled = triton.compile(
-        front.ASTSource(kernel, signature, attrs=hints),
+        _program(front, kernel, source),
         target=front.GPUTarget("cuda", capability, 32),
         options=_options(source),
     )
@@ -153,9 +144,7 @@ def _triton_3(kernel: Any, source: KernelSource, capability: int) -> Built:
 def _triton_3_6(kernel: Any, source: KernelSource, capability: int) -> Built:
     # By stages, since `triton.compile` also prints each stage to a file, and reads them all back.
     front = importlib.import_module("triton.compiler.compiler")
-    hints = {(index,): [["tt.divisibility", 16]] for index in _divisible(source)}
-    signature = {param.name: param.type for param in source.params}
-    program = front.ASTSource(kernel, signature, attrs=hints)
+    program = _program(front, kernel, source)
     target = front.GPUTarget("cuda", capability, 32)
     backend = front.make_backend(target)
     options = backend.parse_options(_options(source))
@@ -170,6 +159,19 @@ def _triton_3_6(kernel: Any, source: KernelSource, capability: int) -> Built:
     for name, stage in stages.items():
         module = outputs[name] = stage(module, metadata)
     return _built(outputs, metadata)
+
+
+def _program(front: types.ModuleType, kernel: Any, source: KernelSource) -> Any:
+    divisible = _divisible(source)
+    hints: Any
+    if "constexprs" in inspect.signature(front.ASTSource).parameters:  # from 3.3
+        hints = {(index,): [["tt.divisibility", 16]] for index in divisible}
+    elif hasattr(front.AttrsDescriptor, "from_hints"):  # 3.2
+        hints = front.AttrsDescriptor.from_hints(dict.fromkeys(divisible, 16))
+    else:
+        hints = front.AttrsDescriptor(divisible, ())
+    signature = {param.name: param.type for param in source.params}
+    return front.ASTSource(kernel, signature, attrs=hints)
 
 
 def _options(source: KernelSource) -> dict[str, Any]:

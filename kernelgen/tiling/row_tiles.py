@@ -5,6 +5,7 @@ from __future__ import annotations
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
 from truefold.kernelgen.tiling.sizing import (
+    LINE_BYTES,
     VECTOR_BYTES,
     Choice,
     power_of_two,
@@ -20,7 +21,6 @@ from truefold.kernelgen.tiling.workload import (
     unrolled,
 )
 
-_LINE_BYTES = 128
 # About the row that one program walks in the time that a second launch takes.
 _ONE_LAUNCH = 32768
 # The GPU starts at most 1.5 programs a nanosecond. Between two, it reads this and writes as much.
@@ -128,7 +128,7 @@ def _looped(layout: Layout, work: Workload, processors: int, vector: int, peel: 
     unroll = 8 if work.is_heavy and work.sweeps == 1 and vector > 4 else 4
     if peel and work.stores_elements:
         # Stores are slow where two warps share a cache line, and more so over what was just read.
-        peel *= _LINE_BYTES // VECTOR_BYTES
+        peel *= LINE_BYTES // VECTOR_BYTES
         if not work.stages and layout.length >= 4096 * per_thread:
             warps, unroll = 32, 1
     tile = Tile(1, 32 * warps * per_thread, unroll, warps, vector, looped=True, peel=peel)

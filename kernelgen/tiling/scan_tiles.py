@@ -19,6 +19,7 @@ from truefold.kernelgen.tiling import forcing
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
 from truefold.kernelgen.tiling.sizing import (
+    LINE_BYTES,
     VECTOR_BYTES,
     Choice,
     ceil_div,
@@ -29,7 +30,6 @@ from truefold.kernelgen.tiling.sizing import (
 
 _WARP = 32
 _SECTOR_BYTES = 32
-_LINE_BYTES = 128
 # A row of so few steps is walked in about the time that a second launch takes.
 _ONE_LAUNCH = 8
 
@@ -108,7 +108,7 @@ def _peeled(tile: Tile, layout: Layout, work: ScanWork, vector: int) -> Tile:
     dense = len(layout.reduced) == 1 and layout.is_dense(layout.leader, layout.reduced[0])
     if tile.vector > 1 or work.reverse or not dense or layout.length <= 2 * tile.lanes:
         return tile
-    peel = min(_LINE_BYTES // layout.item_bytes, _WARP * tile.warps)
+    peel = min(LINE_BYTES // layout.item_bytes, _WARP * tile.warps)
     return dataclasses.replace(tile, vector=vector, peel=peel)
 
 
@@ -133,7 +133,7 @@ def _columns(layout: Layout, work: ScanWork, processors: int) -> Choice:
         return Tile(rows, lanes, unroll, warps, vector, True, looped=True, prefetch=prefetch)
 
     # A heavy state leaves a thread few elements, and a wider tile would make a step too short.
-    line = min(64 if work.is_light else 32, _LINE_BYTES // layout.item_bytes)
+    line = min(64 if work.is_light else 32, LINE_BYTES // layout.item_bytes)
     if layout.length <= 512:
         return tile(line, 4, unroll), 1
     unroll = 8 if work.is_light else unroll

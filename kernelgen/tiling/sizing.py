@@ -8,6 +8,7 @@ from truefold.kernelgen.tiling.layout import Layout
 # An H100's or H200's, assumed when there is no GPU to ask.
 PROCESSORS = 132
 VECTOR_BYTES = 16
+LINE_BYTES = 128
 
 # A tile, and among how many programs a row is split.
 Choice = tuple[Tile, int]

@@ -17,6 +17,7 @@ from truefold.backends.compiler.graph.building import Builder
 from truefold.backends.compiler.graph.sizes import Sizes
 from truefold.backends.runtime.fusion import epilogues
 from truefold.compat.torch_internals.graphs import export
+from truefold.compat.torch_internals.graphs.export import shape_key
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def absorb_relus(graph: Graph, sizes: Sizes) -> None:
 
 def _after_linear(relu: Node, linear: Node, sizes: Sizes) -> None:
     x, weight, bias = export.named_arguments(linear).values()
-    plain = _is_aligned(weight, 2) and (bias is None or _shape(bias) == _shape(weight)[:1])
+    plain = _is_aligned(weight, 2) and (bias is None or shape_key(bias) == shape_key(weight)[:1])
     if plain and len(linear.users) == 1 and not claims.has_few_rows(x, sizes):
         _become(relu, linear, epilogues.linear_relu, x, weight, bias)
 
@@ -56,10 +57,10 @@ def _after_convolution(relu: Node, terms: list[Node]) -> None:
     if not candidates or any(each.meta["val"].dtype != relu.meta["val"].dtype for each in terms):
         return
     terms.remove(convolution := max(candidates))
-    biases = [each for each in terms if _shape(each) == [_shape(convolution)[1], 1, 1]]
+    biases = [each for each in terms if shape_key(each) == (shape_key(convolution)[1], 1, 1)]
     rest = [each for each in terms if each not in biases]
     residual = rest[0] if rest else None
-    if rest[1:] or not biases or (residual and _shape(residual) != _shape(convolution)):
+    if rest[1:] or not biases or (residual and shape_key(residual) != shape_key(convolution)):
         return
     if residual and not convolution_passes.has_format(residual, torch.channels_last):
         return
@@ -86,7 +87,7 @@ def _is_plain_convolution(node: Node) -> bool:
     if node.target is not aten.conv2d.default or len(node.users) > 1:
         return False
     x, weight, bias, *_, groups = export.named_arguments(node).values()
-    if bias is not None or groups != 1 or not _is_aligned(weight, 4) or len(_shape(x)) != 4:
+    if bias is not None or groups != 1 or not _is_aligned(weight, 4) or len(shape_key(x)) != 4:
         return False
     return convolution_passes.has_format(node, torch.channels_last)
 
@@ -95,10 +96,6 @@ def _is_aligned(weight: Node, rank: int) -> bool:
     shape = weight.meta["val"].shape
     whole = all(isinstance(n, int) and not n % _VECTOR for n in shape[:2])
     return len(shape) == rank and whole
-
-
-def _shape(node: Node) -> list[object]:
-    return [export.size_key(size) for size in node.meta["val"].shape]
 
 
 def _become(relu: Node, product: Node, target: Callable[..., Any], *args: Any) -> None:

@@ -201,6 +201,11 @@ def size_key(size: Any) -> object:
     return size if isinstance(size, int | float) else size.node.expr
 
 
+def shape_key(node: torch.fx.Node) -> tuple[object, ...]:
+    """The `size_key` of each size of the node's example."""
+    return tuple(map(size_key, node.meta["val"].shape))
+
+
 def example(like: Any, sizes: Sequence[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
     """A contiguous fake tensor for a new node's `meta["val"]`, made with no new guard."""
     env = like.fake_mode.shape_env

@@ -83,6 +83,10 @@ def is_view(node: Node) -> bool:
     return export.base_name(node.target) in _VIEWS and node.target is not aten.view.dtype
 
 
+def counts_up(node: Node) -> bool:
+    return node.target is aten.arange.default and node.meta["val"].dtype is torch.int64
+
+
 def base_of(node: Node) -> Node:
     """What `node` is a view of, or else itself."""
     while is_view(node):

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import export
+from truefold.compat.torch_internals.graphs.export import shape_key
 
 aten = torch.ops.aten
 
@@ -37,17 +38,17 @@ def gather_by_inverse(graph: Graph) -> None:
         order, repeats = _undivided(index)
         if order not in inverses or not (adds or repeats == 1):
             continue
-        if _shape(source) != (*_shape(order), *_shape(base)[1:]) or not _covers(
+        if shape_key(source) != (*shape_key(order), *shape_key(base)[1:]) or not _covers(
             base, order, repeats
         ):
             continue
-        if not adds and _counts_up(source):
+        if not adds and editing.counts_up(source):
             inverses[node], inverses[order] = order, inverses[order] or node
             continue
         inverse = inverses[order] = inverses[order] or _inverse(node, order)
         result = editing.insert(node, aten.index_select.default, source, 0, inverse)
         if repeats > 1:
-            rest = [editing.size(node, base, dim) for dim in range(1, len(_shape(base)))]
+            rest = [editing.size(node, base, dim) for dim in range(1, len(shape_key(base)))]
             grouped = editing.insert(node, aten.view.default, result, [-1, repeats, *rest])
             result = editing.insert(node, aten.sum.dim_IntList, grouped, [1])
         if adds:
@@ -104,17 +105,9 @@ def _undivided(index: Node) -> tuple[Any, int]:
     return index, 1
 
 
-def _shape(node: Node) -> tuple[Any, ...]:
-    return tuple(map(export.size_key, node.meta["val"].shape))
-
-
 def _covers(base: Node, order: Node, repeats: int) -> bool:
     rows = base.meta["val"].shape[0]
-    return bool(export.size_key(rows * repeats) == _shape(order)[0])
-
-
-def _counts_up(node: Node) -> bool:
-    return node.target is aten.arange.default and node.meta["val"].dtype is torch.int64
+    return bool(export.size_key(rows * repeats) == shape_key(order)[0])
 
 
 def _inverse(before: Node, order: Node) -> Node:

@@ -29,17 +29,19 @@ def sum_in_closed_form(graph: Graph) -> None:
         positions, index = hit.args
         is_zero = zero.target is aten.scalar_tensor.default and zero.args == (0,)
         types = ((index, torch.int64), (value, node.meta["val"].dtype))
-        if is_zero and _counts_up(positions) and all(_is_column(x, node, t) for x, t in types):
+        if (
+            is_zero
+            and editing.counts_up(positions)
+            and all(_is_column(x, node, t) for x, t in types)
+        ):
             above = editing.insert(node, aten.ge.Scalar, index, 0)
             below = editing.insert(node, aten.lt.Scalar, index, positions.args[0])
             inside = editing.insert(node, aten.logical_and.default, above, below)
             editing.replace(node, editing.insert(node, aten.where.self, inside, value, zero))
 
 
-def _counts_up(node: Node) -> bool:
-    return node.target is aten.arange.default and node.meta["val"].dtype is torch.int64
-
-
 def _is_column(operand: Any, total: Node, dtype: torch.dtype) -> bool:
-    shapes = [tuple(map(export.size_key, each.meta["val"].shape)) for each in (operand, total)]
-    return len(shapes[0]) == 2 and shapes[0] == shapes[1] and operand.meta["val"].dtype is dtype
+    shape = export.shape_key(operand)
+    return (
+        len(shape) == 2 and shape == export.shape_key(total) and operand.meta["val"].dtype is dtype
+    )

@@ -60,7 +60,7 @@ def _padding(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int]:
 
 
 def _of_bias(bias: Node, rows: int, columns: int) -> tuple[int, int]:
-    sizes = [1, 1, *map(export.size_key, bias.meta["val"].shape)]
+    sizes = [1, 1, *export.shape_key(bias)]
     return rows * (sizes[-2] != 1), columns * (sizes[-1] != 1)
 
 

@@ -7,6 +7,7 @@ It works on Dynamo's graph, ahead of autograd.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -70,14 +71,13 @@ class _Layers(torch.autograd.Function):
 
 def _siblings(graph: Graph) -> Iterator[list[Node]]:
     """Runs of such layers with only views between them, so that nothing changes meanwhile."""
-    run: list[Node] = []
-    for node in list(graph.nodes):
-        if node.op == "placeholder" or (node.op == "call_method" and node.target in _VIEWS):
-            continue
-        if run and (_kind(node) is None or _kind(node) != _kind(run[0])):
-            yield from [run] * (len(run) > 1)
-            run = []
-        run += [node] * (_kind(node) is not None)
+    for kind, run in itertools.groupby(list(filter(_may_change_values, graph.nodes)), _kind):
+        if kind is not None and len(layers := list(run)) > 1:
+            yield layers
+
+
+def _may_change_values(node: Node) -> bool:
+    return node.op != "placeholder" and not (node.op == "call_method" and node.target in _VIEWS)
 
 
 def _kind(node: Node) -> object:
