@@ -168,6 +168,12 @@ def test_a_graph_with_no_kernels_warns_once(launched, monkeypatch):
     assert "sin: the tensor is on the CPU" in str(found)
 
 
+@pytest.mark.parametrize("function", [lambda x: x.log_softmax(1), torch.nn.functional.mish])
+def test_an_operator_of_floats_refuses_integers_as_in_eager(kernel_device, function):
+    with pytest.raises(RuntimeError, match="not implemented"):
+        compiled(function)(torch.ones(2, 3, dtype=torch.int32, device=kernel_device))
+
+
 @pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"options": {"trace": True}}])
 def test_unknown_modes_and_options_are_refused(given):
     with pytest.raises(Exception, match=r"the truefold backend .* but got"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,22 +22,35 @@ _BY_TORCH = """
     leaky_relu_backward log_sigmoid_backward mish mish_backward mse_loss mse_loss_backward
     native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
     sigmoid_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward
-    tanh_backward threshold_backward tril triu
+    tanh_backward threshold_backward
 """.split()  # noqa: SIM905
 
 _NONE, _MEAN = 0, 1  # at::Reduction
 
 
 def table() -> aot_autograd.Decompositions:
-    return aot_autograd.decompositions(_BY_TORCH) | {
+    of_floats = aot_autograd.decompositions(_BY_TORCH) | {
         aten.native_dropout.default: dropout.forward,
         aten.native_dropout_backward.default: dropout.backward,
-        **eager_strides.DECOMPOSITIONS,
         aten.native_group_norm.default: _group_norm,
         aten._log_softmax.default: _log_softmax,
         aten.nll_loss_forward.default: _nll_loss,
         aten.nll_loss_backward.default: _nll_loss_backward,
     }
+    return {
+        **{operator: _for_floats(each) for operator, each in of_floats.items()},
+        **aot_autograd.decompositions(["tril", "triu"]),
+        **eager_strides.DECOMPOSITIONS,
+    }
+
+
+def _for_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Other types stay with the operator, which may refuse what its parts would take."""
+
+    def decomposed(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return decomposition(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
+
+    return decomposed
 
 
 def _wide(x: Tensor) -> Tensor:
