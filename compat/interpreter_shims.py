@@ -43,13 +43,25 @@ _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TORCH_NAMES = {"rint": "round", "nearbyint": "round"}
 
 
+def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """torch's gives NaN on the CPU where the quotient overflows."""
+    return torch.from_numpy(np.fmod(a.numpy(), b.numpy()))
+
+
+def _fma(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+    wide = a.numpy().astype(np.longdouble) * b.numpy() + c.numpy()
+    return torch.from_numpy(wide.astype(c.numpy().dtype))
+
+
+_OWN_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {"fmod": _fmod, "fma": _fma}
+
+
 class Libdevice:
     """CUDA's math library, computed by the torch function of the same name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, _TORCH_NAMES.get(name, name.removesuffix("_rn")))
-        if name == "fmod":  # torch's gives NaN on the CPU where the quotient overflows.
-            function = lambda a, b: torch.from_numpy(np.fmod(a.numpy(), b.numpy()))  # noqa: E731
+        name = _TORCH_NAMES.get(name, name.removesuffix("_rn"))
+        function = _OWN_FUNCTIONS.get(name) or getattr(torch, name)
 
         def call(*args: Any) -> Any:
             operands = [torch.tensor(arg.handle.data, device="cpu") for arg in args]

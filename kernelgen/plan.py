@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from truefold.kernelgen.emit.expanding import Expander, flags_in_force
+from truefold.kernelgen.emit.packing import with_wide_operands
 from truefold.kernelgen.families import column_sums, passes, reloads, rows, scans, selection
 from truefold.kernelgen.families.chaining import chained
 from truefold.kernelgen.families.launches import Launch, Plan
@@ -34,7 +35,7 @@ def make_plan(computation: Computation, processors: int = PROCESSORS) -> Plan:
     """
     expand = Expander(flags_in_force())
     stores = [each.mapped(expand) for each in computation.stores]
-    computation = dataclasses.replace(computation, stores=stores)
+    computation = with_wide_operands(dataclasses.replace(computation, stores=stores))
     # A selection may stand before or after the work of any family, so it is taken out first.
     if plan := selection.plan(computation, lambda part: make_plan(part, processors)):
         return plan

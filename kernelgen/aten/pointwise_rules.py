@@ -125,7 +125,23 @@ def _divide(call: AtenCall) -> list[Lazy]:
         return elementwise(call, Op.DIV, a, b)
     op = {"trunc": Op.TRUNC_DIV, "floor": Op.FLOOR_DIV, None: Op.FLOOR_DIVIDE}[mode]
     dtype, by_number = _common_type(call, op, (a, b)), not isinstance(b, Lazy) or b.on_host
-    return elementwise(call, op, a, b, detail=COMPUTE_TYPES[dtype] if by_number else dtype)
+    unrounded = by_number and op is Op.TRUNC_DIV
+    return elementwise(call, op, a, b, detail=COMPUTE_TYPES[dtype] if unrounded else dtype)
+
+
+@RULES.of("fmod", "remainder")
+def _modulo(call: AtenCall) -> list[Lazy]:
+    op, operands = Op[call.name.upper()], list(call.args.values())
+    dtype = _common_type(call, op, operands)
+    return elementwise(call, op, *operands, detail=dtype if dtype in _SIXTEEN_BITS else None)
+
+
+@RULES.of("addcmul")
+def _addcmul(call: AtenCall) -> list[Lazy]:
+    x, a, b, value = call.args.values()
+    if isinstance(value, (int, float)) and value == 1:
+        return elementwise(call, Op.FMA, a, b, x)
+    return elementwise(call, Op.ADDCMUL, x, a, b, value)
 
 
 @RULES.of("pow", "square")

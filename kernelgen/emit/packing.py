@@ -7,10 +7,12 @@ their digits, so that gives what one rounding of the exact result gives.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
-from truefold.kernelgen.ir.expression import Node, apply, fits, settled
+from truefold.kernelgen.ir.computation import Computation, roots_of
+from truefold.kernelgen.ir.expression import Node, apply, fits, node, settled, walk
 from truefold.kernelgen.ir.opcodes import Op
 
 _PACKED_TYPES = (torch.float16, torch.bfloat16)
@@ -44,6 +46,34 @@ def uncontracted(value: Node, args: list[Node], inline_asm: bool) -> list[Node]:
     exposed = (torch.float16,) if inline_asm else _PACKED_TYPES
     rounds = value.op is Op.NARROW and value.detail in exposed
     return [settled(args[0])] if rounds and args[0].op is Op.MUL else args
+
+
+def with_wide_operands(computation: Computation) -> Computation:
+    """`computation`, in a form whose bf16 operands LLVM cannot convert to fp16.
+
+    LLVM too does in fp16 a sum or a product that is rounded to fp16, if no operand has more digits.
+    That holds for bf16, whose range it overlooks. It does not look through a rounded product.
+    """
+    nodes = walk(roots_of(computation.stores))
+    held = {each.detail.dtype if each.op is Op.LOAD else each.detail for each in nodes}
+    if torch.bfloat16 not in held:
+        return computation
+
+    def hidden(value: Node) -> Node:
+        plain = value.op in (Op.LOAD, Op.CONST, Op.NARROW, Op.ROUNDED_MUL) or not value.is_float
+        return value if plain else apply(Op.ROUNDED_MUL, value, 1)
+
+    done: dict[Node, Node] = {}
+    for each in nodes:
+        rounds = each.op is Op.NARROW and each.detail is torch.float16
+        args = (hidden(done[arg]) if rounds else done[arg] for arg in each.args)
+        done[each] = node(each.op, args, each.dtype, each.detail)
+    stores = [store.mapped(done.__getitem__) for store in computation.stores]
+    for at, store in enumerate(stores):
+        buffer = computation.accesses[store.access].buffer
+        if buffer is not None and computation.spec(buffer).dtype is torch.float16:
+            stores[at] = replace(store, value=hidden(store.value))
+    return replace(computation, stores=stores)
 
 
 def unrounded(value: Node, dtype: torch.dtype) -> Node:

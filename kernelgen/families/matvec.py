@@ -13,6 +13,7 @@ from truefold.kernelgen.emit import matvec_kernel
 from truefold.kernelgen.emit.blocks import extent
 from truefold.kernelgen.emit.expanding import flags_in_force
 from truefold.kernelgen.emit.matvec_kernel import Part
+from truefold.kernelgen.emit.packing import with_wide_operands
 from truefold.kernelgen.errors import NotFusable
 from truefold.kernelgen.families.launches import Plan
 from truefold.kernelgen.ir.computation import Computation, roots_of
@@ -45,7 +46,7 @@ def parts_of(computations: Sequence[Computation]) -> list[Part]:
     Raises:
         NotFusable: They are not products of few rows, or some weight is read twice.
     """
-    parts = [_cheapest(each) for each in computations]
+    parts = [_cheapest(with_wide_operands(each)) for each in computations]
     first = parts[0].computation
     stored = {buffer for part in parts for buffer in _matrices(part)}
     if sum(map(_words_read, parts)) > sum(math.prod(first.inputs[b].sizes) for b in stored):

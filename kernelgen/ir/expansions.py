@@ -71,13 +71,13 @@ def trunc_div(a: Node, b: Node, dtype: torch.dtype) -> Node:
 
 
 def floor_div(a: Node, b: Node, dtype: torch.dtype) -> Node:
-    """Python's floor division, with each step rounded to `dtype`, as torch has it."""
+    """Python's floor division, as on CUDA: the floor is rounded to `dtype` before it is mended."""
     rest = apply(Op.FMOD, a, b)
     excess = cast(_rounds_up(rest, b), a.dtype)
     if not a.is_float:
         return apply(Op.QUOTIENT, a, b) - excess
-    nearly = convert(convert(convert(a - rest, dtype) / b, dtype) - excess, dtype)
-    below = apply(Op.FLOOR, nearly)
+    nearly = (a - rest) / b - excess
+    below = convert(apply(Op.FLOOR, nearly), dtype)
     whole = where(nearly - below > 0.5, below + 1, below)
     # A zero takes the sign of the true quotient.
     return where(b.eq(0), a / b, where(nearly.eq(0), apply(Op.TRUNC, a / b), whole))

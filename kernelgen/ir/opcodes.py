@@ -33,6 +33,7 @@ class Op(enum.IntEnum):
     SUB = enum.auto()
     MUL = enum.auto()
     ROUNDED_MUL = enum.auto()
+    FMA = enum.auto()
     PACKED_FMA = enum.auto()
     NEG = enum.auto()
     ABS = enum.auto()

@@ -209,13 +209,12 @@ def _atan2_derivative(g: Node, y: Node, a: Node, b: Node) -> list[Node]:
     return [g * b * scale, -g * a * scale]
 
 
-def _rounded_division(mode: str, form: Form, derivative: Derivative = _flat) -> OpInfo:
-    """The detail is the type to which each step is rounded."""
+def _trunc_div_in_torch(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.div(a.to(dtype), b.to(dtype), rounding_mode="trunc").to(a.dtype)
 
-    def in_torch(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return torch.div(a.to(dtype), b.to(dtype), rounding_mode=mode).to(a.dtype)
 
-    return OpInfo(form, in_torch, derivative, ROUNDED_DIVISION)
+def _floor_div_in_torch(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.div(a, b, rounding_mode="floor").to(dtype).to(a.dtype)
 
 
 TABLE: dict[Op, OpInfo] = {
@@ -241,6 +240,13 @@ TABLE: dict[Op, OpInfo] = {
     # A product that the compiler may not contract with an addition.
     Op.ROUNDED_MUL: OpInfo(
         "libdevice.mul_rn({0}, {1})", torch.mul, lambda g, y, a, b: [g * b, g * a], FLOAT
+    ),
+    # `a * b + c` with one rounding, so the product does not overflow.
+    Op.FMA: OpInfo(
+        Either("float", "libdevice.fma_rn({0}, {1}, {2})", lambda a, b, c: a * b + c),
+        lambda a, b, c: torch.addcmul(c, a, b),
+        lambda g, y, a, b, c: [g * b, g * a, g],
+        ARITHMETIC,
     ),
     # `a * b + c` in the 16-bit type that is its detail, for two elements in one instruction.
     Op.PACKED_FMA: OpInfo(_packed_fma(), _fma_in_torch, left_to_torch, FLOAT),
@@ -286,33 +292,37 @@ TABLE: dict[Op, OpInfo] = {
         "{0} // {1}", functools.partial(torch.div, rounding_mode="trunc"), no_gradient, BITWISE
     ),
     Op.REST: OpInfo("{0} % {1}", torch.fmod, no_gradient, BITWISE),
-    Op.TRUNC_DIV: _rounded_division("trunc", ex.trunc_div),
-    Op.FLOOR_DIV: _rounded_division("floor", ex.floor_div),
-    Op.FLOOR_DIVIDE: _rounded_division("floor", ex.floor_div, left_to_torch),
-    Op.FMOD: _like_torch(
-        "fmod",
+    # The detail of these three is the type to which the quotient is rounded.
+    Op.TRUNC_DIV: OpInfo(ex.trunc_div, _trunc_div_in_torch, _flat, ROUNDED_DIVISION),
+    Op.FLOOR_DIV: OpInfo(ex.floor_div, _floor_div_in_torch, _flat, ROUNDED_DIVISION),
+    Op.FLOOR_DIVIDE: OpInfo(ex.floor_div, _floor_div_in_torch, left_to_torch, ROUNDED_DIVISION),
+    # The detail of these two, if any, is the type to which the gradient's quotient is rounded.
+    Op.FMOD: OpInfo(
         Either("float", "libdevice.fmod({0}, {1})", "{0} % {1}"),
-        lambda g, y, a, b: [g, -g * ex.trunc_div(a, b, a.dtype)],
+        lambda a, b, *_: torch.fmod(a, b),
+        lambda g, y, a, b, dtype=None: [g, -g * ex.trunc_div(a, b, dtype or a.dtype)],
         STEP,
     ),
-    Op.REMAINDER: _like_torch(
-        "remainder", ex.remainder, lambda g, y, a, b: [g, -g * ex.floor_div(a, b, a.dtype)], STEP
+    Op.REMAINDER: OpInfo(
+        lambda a, b, *_: ex.remainder(a, b),
+        lambda a, b, *_: torch.remainder(a, b),
+        lambda g, y, a, b, dtype=None: [g, -g * ex.floor_div(a, b, dtype or a.dtype)],
+        STEP,
     ),
     Op.ADD_SCALED: OpInfo(
-        lambda a, b, alpha: a + b * alpha,
+        lambda a, b, alpha: apply(Op.FMA, b, alpha, a),
         lambda a, b, alpha: a + b * alpha,
         lambda g, y, a, b, alpha: [g, g * alpha, None],
         ARITHMETIC,
     ),
     Op.ADDCMUL: OpInfo(
-        lambda x, a, b, value: x + value * (a * b),
+        lambda x, a, b, value: apply(Op.FMA, value, a * b, x),
         lambda x, a, b, value: x + value * (a * b),
         lambda g, y, x, a, b, value: [g, g * (b * value), g * (a * value), None],
         ARITHMETIC,
-        aten=("addcmul",),
     ),
     Op.ADDCDIV: OpInfo(
-        lambda x, a, b, value: x + value * (a / b),
+        lambda x, a, b, value: apply(Op.FMA, value, a / b, x),
         lambda x, a, b, value: x + value * (a / b),
         lambda g, y, x, a, b, value: [g, g * (value / b), -g * (value * a / (b * b)), None],
         FLOAT,

@@ -47,7 +47,9 @@ _BACKWARD_WITH_STEPS = _names(
     "softplus_backward leaky_relu_backward hardswish_backward hardsigmoid_backward _to_copy"
 )
 # These take the logarithm of a sum near 1, or add 1 to nearly -1, so an ulp of 1 counts.
-_BESIDE_ONE = _names("_log_softmax logsumexp logcumsumexp logaddexp gelu gelu_backward")
+_BESIDE_ONE = _names(
+    "_log_softmax logsumexp logcumsumexp logaddexp gelu gelu_backward hardswish_backward"
+)
 # Between 0.0 and -0.0, these may choose either.
 _EITHER_ZERO = _names(
     "maximum minimum max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh topk"
@@ -82,7 +84,7 @@ class Perturbed(TorchDispatchMode):
         if self.backward and name in ("mul", "neg", "sub") and _is_integer(result):
             # In the gradients of `atan2` and `pow`, torch lets an integer operand overflow.
             wide = func(*tree_map(lambda x: x.float() if _is_integer(x) else x, args))
-            return result if torch.allclose(wide, result.float()) else wide
+            return result if torch.allclose(wide.float(), result.float()) else wide
         several = isinstance(result, tuple)
         results = list(result) if several else [result]
         if not any(isinstance(each, torch.Tensor) for each in results):
@@ -98,6 +100,8 @@ class Perturbed(TorchDispatchMode):
     def _instead(self, func, name, args, kwargs, results, rng):
         """What may stand in place of each result."""
         dtype = next(each for each in results if each is not None).dtype
+        if self.trial == 2 and (other := devices.on_the_cpu(func, name, args, kwargs)) is not None:
+            return [other]
         if not dtype.is_floating_point:
             source = args[name == "copy"] if name in ("_to_copy", "copy") else None
             return [] if source is None else [self._undefined_cast(source, results[0])]
@@ -123,7 +127,9 @@ class Perturbed(TorchDispatchMode):
         if dtype is torch.float64 and name in _SUMS:  # The reference's own error grows so.
             fine *= max(1, max(args[0].shape, default=1) ** 0.5 / 8)
         error = max(fine, torch.finfo(dtype).eps) if unrounded else fine
-        cancels = name in _SUMS or scaled or (self.backward and not stepped)
+        # An approximate quotient's error depends on its operands: x / x is not always the same.
+        divides = name == "div" and unrounded
+        cancels = name in _SUMS or scaled or divides or (self.backward and not stepped)
         # Beside 16-bit tensors, a number may or may not be rounded in a function or a gradient.
         operand_error = error if self.backward else fine
 
@@ -139,6 +145,9 @@ class Perturbed(TorchDispatchMode):
                 return value
             if name in _BACKWARD and not value.is_floating_point():
                 return value  # Indices.
+            if self.backward and _is_integer(value) and rng.random() < 0.5:
+                # An exponent may be rounded before 1 is subtracted, and a square need not be.
+                return (value + 1).to(dtype).double() - 1 if name == "pow" else value.double()
             if name not in _BACKWARD and not stepped and value.device == results[0].device:
                 value = value.to(dtype)
             value = value.to(torch.float64, copy=True)
@@ -148,7 +157,8 @@ class Perturbed(TorchDispatchMode):
             args = (*args[:2], False)  # `half_to_float`, which float64 does not take.
         exact = func(*tree_map(widened, args), **tree_map(widened, kwargs))
         if name in _BESIDE_ONE:
-            size = args[0].double() if name.startswith("gelu") else torch.ones_like(exact)
+            scales = name.startswith(("gelu", "hardswish"))
+            size = args[0].double() if scales else torch.ones_like(exact)
             moved = exact + size * self._noise(exact + size, rng) * fine / _ULPS
             exact = moved.where(moved.isfinite() & (size != 0), exact)
         if name in ("var_mean", "std_mean") and exact[1].numel() < args[0].numel():

@@ -1,6 +1,7 @@
 """The right values for what the differential tester has found."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -111,3 +112,56 @@ def test_ptxas_is_given_no_negation_that_it_could_lose(name):
     function = reductions.fuse(largest_negated(NEGATIONS[name]))
     (kernel,) = reductions.precompile(function, *inputs, arch="sm_90")
     assert "max.s32" in kernel.ptx and "neg.s32" not in kernel.ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.clamp_min(torch.tensor(0.3)), "same device"),
+        (lambda x: torch.logaddexp(x, torch.tensor(0.3)), "same device"),
+        (lambda x: torch.where(x > 0, x, -1e9), "overflow"),
+    ],
+)
+def test_errors_that_only_cuda_has_are_raised(function, message):
+    for each in (function, reductions.fuse(function)):
+        with pytest.raises(RuntimeError, match=message):
+            each(torch.ones(3, dtype=torch.float16, device="cuda"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.add(y, alpha=3),
+        lambda x, y: x.addcmul(y, y),
+        lambda x, y: x.addcmul(y, y / y, value=2),
+        lambda x, y: x.addcdiv(y, y / y, value=2),
+    ],
+)
+def test_a_scaled_addend_does_not_overflow_on_its_own(kernel_device, function):
+    x, y = torch.tensor([[-torch.inf], [3e38]], device=kernel_device)
+    assert on_kernel(reductions.fuse(function), x, y).tolist() == [-torch.inf]
+
+
+def test_bf16_quotients_are_rounded_where_cuda_rounds_them(kernel_device):
+    a, b = torch.tensor([[127, 1], [0.2, 0.2]], dtype=torch.bfloat16, device=kernel_device)
+    # They are 634.4 and 4.995.
+    assert on_kernel(reductions.fuse(lambda a, b: a // b), a, b).tolist() == [632, 4]
+    assert fused_gradients(torch.fmod, a, b)[1].tolist() == [-636, -5]
+
+
+def sum_in_fp16(x, y):
+    return (x + y).half()
+
+
+def test_bf16_keeps_its_range_in_a_sum_that_is_rounded_to_fp16(kernel_device):
+    x = torch.tensor([-torch.inf, -65504], dtype=torch.float16, device=kernel_device)
+    y = torch.tensor([3e38, 65536], dtype=torch.bfloat16, device=kernel_device)
+    assert on_kernel(reductions.fuse(sum_in_fp16), x, y).tolist() == [-torch.inf, 32]
+
+
+@pytest.mark.skipif(not compat.features().triton, reason="needs Triton")
+def test_llvm_is_given_no_sum_of_bf16_that_it_could_do_in_fp16():
+    x, y = (torch.empty(4096, dtype=t, device="meta") for t in (torch.float16, torch.bfloat16))
+    (kernel,) = reductions.precompile(reductions.fuse(sum_in_fp16), x, y, arch="sm_90")
+    assert not re.search(r"add(\.rn)?\.f16", kernel.ptx) and "f32" in kernel.ptx
