@@ -133,6 +133,9 @@ class Perturbed(TorchDispatchMode):
         # Beside 16-bit tensors, a number may or may not be rounded in a function or a gradient.
         operand_error = error if self.backward else fine
 
+        def is_exponent(value):
+            return name == "pow" and value is args[1] and torch.is_tensor(args[0])
+
         def widened(value):
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return torch.float64
@@ -145,9 +148,13 @@ class Perturbed(TorchDispatchMode):
                 return value
             if name in _BACKWARD and not value.is_floating_point():
                 return value  # Indices.
+            if self.backward and is_exponent(value) and rng.random() < 0.5:
+                # A whole exponent too may be rounded to the base's type before 1 is subtracted.
+                base = args[0].dtype if args[0].is_floating_point() else dtype
+                early = (value.double() + 1).to(base).double() - 1
+                return early.where(value == value.long(), value)
             if self.backward and _is_integer(value) and rng.random() < 0.5:
-                # An exponent may be rounded before 1 is subtracted, and a square need not be.
-                return (value + 1).to(dtype).double() - 1 if name == "pow" else value.double()
+                return value.double()  # An integer's square need not fit in the result's type.
             if name not in _BACKWARD and not stepped and value.device == results[0].device:
                 value = value.to(dtype)
             value = value.to(torch.float64, copy=True)
