@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,16 @@ OTHER_SHAPES: list[Geometry] = [
     ((4096, 16384), 0, 0),
     ((16, 21, 512, 512), 1, 1),
 ]
+
+
+def random_shapes(seed: int, count: int = 12) -> list[Geometry]:
+    """Matrices that no rule was tuned on. Widths are log-uniform, and two in three are folded."""
+    rng, shapes = random.Random(seed), list[Geometry]()
+    for number in range(count):
+        width = round(2 ** rng.uniform(3, 17))
+        shapes.append(((round(2 ** rng.uniform(26, 27)) // width, width), int(number % 3 > 0)))
+    return shapes
+
 
 # The shared memory of one multiprocessor of an H100. A longer row is read twice by softmax.
 _ON_CHIP_BYTES = 227 * 1024

@@ -1,6 +1,6 @@
 """The reduction suite, beside eager torch, Inductor and the floor.
 
-Usage: python -m bench.reductions [--shapes=other] [--report=DIR]
+Usage: python -m bench.reductions [--shapes=other|random] [--report=DIR]
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from bench.reduction_suite import Case
 from truefold import compat, reductions
 from truefold.compat import launcher
 
-_SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other"], "Which shapes.")
+_SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other", "random"], "Which shapes.")
+_SEED = flags.DEFINE_integer("seed", 0, "For the random shapes.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
 _REPORT = flags.DEFINE_string("report", None, "A folder for the summary, the plot and the CSV.")
 
@@ -214,8 +215,12 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
 
 def main(_: list[str]) -> None:
     timing.require_gpu()
-    shapes = reduction_suite.SHAPES if _SHAPES.value == "suite" else reduction_suite.OTHER_SHAPES
-    cases = reduction_suite.cases(shapes)
+    shapes = {
+        "suite": reduction_suite.SHAPES,
+        "other": reduction_suite.OTHER_SHAPES,
+        "random": reduction_suite.random_shapes(_SEED.value),
+    }
+    cases = reduction_suite.cases(shapes[_SHAPES.value])
     rows = measure_on_all_cores(cases, _INDUCTOR.value)
     count = f"{len(rows)} of {len(cases)} cases"
     report = f"{timing.machine()}. Microseconds, for {count}.\n\n{summary(rows)}\n"

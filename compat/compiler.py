@@ -123,4 +123,5 @@ def _binary(source: KernelSource, arch: str, cubin: bytes, ptx: str, shared_byte
         shared_bytes=shared_bytes,
         cubin=cubin,
         ptx=targets.portable(ptx),
+        carveout=source.carveout,
     )

@@ -12,6 +12,7 @@ INVALID_CONTEXT = 201
 INVALID_HANDLE = 400
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PREFERRED_CARVEOUT = 9  # CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
@@ -89,7 +90,9 @@ def on_device(device: int) -> Iterator[None]:
 
 
 @functools.cache
-def load_function(image: bytes, entry: str, shared_bytes: int, device: int) -> ctypes.c_void_p:
+def load_function(
+    image: bytes, entry: str, shared_bytes: int, device: int, carveout_percent: int = 0
+) -> ctypes.c_void_p:
     """The function `entry` of a cubin or PTX image.
 
     A module is never unloaded, since a captured CUDA graph may still hold it. Instead each
@@ -101,4 +104,6 @@ def load_function(image: bytes, entry: str, shared_bytes: int, device: int) -> c
         call("cuModuleGetFunction", ctypes.byref(function), module, entry.encode())
         if shared_bytes > _DEFAULT_SHARED_LIMIT:
             call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        if carveout_percent:
+            call("cuFuncSetAttribute", function, _PREFERRED_CARVEOUT, carveout_percent)
     return function

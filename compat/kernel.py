@@ -68,6 +68,10 @@ class KernelSource:
             end, which hides the launch. It waits first thing, or where its text has
             `WAIT_MARKER`. Before sm_90 or Triton 3.4, both are ignored.
         num_stages: How deep Triton pipelines the loads of a loop. Triton 2.0.0 ignores it.
+        max_registers: The most for each thread, so that more programs fit on a multiprocessor.
+            Triton 2 ignores it.
+        carveout: The KiB of a multiprocessor's L1 cache that it asks to have as shared memory.
+            With 0 the driver chooses, for as many programs as could ever fit.
     """
 
     name: str
@@ -77,6 +81,8 @@ class KernelSource:
     leads: bool = False
     follows: bool = False
     num_stages: int = 1
+    max_registers: int | None = None
+    carveout: int = 0
 
     def text_to_run(self, dependent_launch: bool) -> str:
         """The text, with the instructions of a programmatic dependent launch or with none."""
@@ -126,6 +132,7 @@ class Binary:
         hidden_params: How many pointers Triton appended to them; each is passed as null.
         threads: Threads in each program.
         shared_bytes: Dynamic shared memory of each program.
+        carveout: That of its `KernelSource`.
     """
 
     source: str
@@ -137,6 +144,7 @@ class Binary:
     shared_bytes: int
     cubin: bytes
     ptx: str
+    carveout: int = 0
 
     def __repr__(self) -> str:
         return f"<Binary {self.entry} for {self.arch}, {len(self.cubin)} bytes>"

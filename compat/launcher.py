@@ -88,7 +88,9 @@ class CudaKernel:
         image = image_for(best_binary([binary], arch), arch)
         self.binary = binary
         self.device = device
-        function = driver.load_function(image, binary.entry, binary.shared_bytes, device)
+        # A multiprocessor has 1 KiB more than one program may take.
+        percent = min(100 * binary.carveout // (targets.shared_memory_limit(arch) // 1024 + 1), 100)
+        function = driver.load_function(image, binary.entry, binary.shared_bytes, device, percent)
         self._function = ctypes.c_void_p.from_param(function.value)
         self._launch = driver.library().cuLaunchKernelEx
         self._stream = torch._C._cuda_getCurrentRawStream

@@ -178,6 +178,7 @@ def _options(source: KernelSource) -> dict[str, Any]:
     return {
         "num_warps": source.num_warps,
         "num_stages": source.num_stages,
+        "maxnreg": source.max_registers,
         # By default libdevice flushes subnormal numbers to zero, which torch does not.
         "enable_reflect_ftz": False,
         # Outside debug mode, these checks are written only to be deleted.

@@ -30,11 +30,13 @@ class _Tensor(NamedTuple):
 
 def error_of(operator: Any, args: Mapping[str, Any]) -> str | None:
     """What a pointwise operator raises on such types and numbers, found on tiny CPU tensors."""
-    if operator is torch.ops.aten.scalar_tensor.default:
-        # It checks that the number fits the type everywhere but on the CPU. `full` always does.
-        operator = torch.ops.aten.full.default
-        args = {"size": (), **{"fill_value" if k == "s" else k: v for k, v in args.items()}}
     return _tried(operator, tuple((name, *_described(name, value)) for name, value in args.items()))
+
+
+def overflow_of(number: Any, dtype: torch.dtype) -> str | None:
+    """What a 0-dim tensor of `number` raises on a GPU. On the CPU only `full` checks it."""
+    args = dict.fromkeys(("size", "layout", "device", "pin_memory"))
+    return error_of(torch.ops.aten.full.default, args | {"fill_value": number, "dtype": dtype})
 
 
 def _described(name: str, value: Any) -> tuple[type, Hashable]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from truefold.kernelgen.aten import eager_errors
 from truefold.kernelgen.aten.lazy import Context, Lazy, marked
 from truefold.kernelgen.aten.rules import AtenCall, Rules
 from truefold.kernelgen.errors import TorchRejects
@@ -221,12 +222,19 @@ def _where(call: AtenCall) -> list[Lazy]:
     wide = torch.int32 if call.dtype is torch.bool else call.dtype
     if call.name == "masked_fill" and isinstance(a, Lazy) and _may_overflow(a.dtype, call.dtype):
         raise TorchRejects(f"masked_fill checks that its {a.dtype} value fits in {call.dtype}")
+    _check_numbers(call, a, b)
 
     def element(context: Context, index: Index) -> Node:
         either = (settled(cast(choice(context, index, each, call.dtype), wide)) for each in (a, b))
         return cast(where(operand(context, index, test, torch.bool), *either), call.dtype)
 
     return call.made_by(element)
+
+
+def _check_numbers(call: AtenCall, *values: Any) -> None:
+    for number in (each for each in values if isinstance(each, (int, float))):
+        if error := eager_errors.overflow_of(number, call.dtype):
+            raise TorchRejects(f"on a GPU, torch rejects {call.name}: {error}")
 
 
 def _may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
@@ -261,6 +269,7 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
 def _fill(call: AtenCall) -> list[Lazy]:
     fixed = _FILLS.get(call.name.removeprefix("new_").removesuffix("_like"))
     value = next((call.args[k] for k in ("fill_value", "s", "value") if k in call.args), None)
+    _check_numbers(call, value)
 
     def element(context: Context, index: Index) -> Node:
         if fixed is not None:

@@ -8,11 +8,14 @@ A second kernel merges the programs' partial results.
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from truefold.compat.kernel import WAIT_MARKER
 from truefold.kernelgen.emit.blocks import Evaluator, Kernel, Walk, extent
 from truefold.kernelgen.emit.expanding import Flags
 from truefold.kernelgen.emit.triton_writer import TYPES, Shape
@@ -20,12 +23,14 @@ from truefold.kernelgen.families.launches import Launch
 from truefold.kernelgen.ir.expression import Node, apply, cast, const, where
 from truefold.kernelgen.ir.opcodes import Op
 from truefold.kernelgen.ir.products import Attention
-from truefold.kernelgen.tiling.decoding import DOT_MINIMUM, MAX_SPLITS, AttentionTile
+from truefold.kernelgen.tiling.decoding import DOT_MINIMUM, AttentionTile
 from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two
 
 _ZERO = const(0, torch.int32)
 # The elements of the mask that a program looks at in one step.
 _MASK_BLOCK = 2048
+# The elements of a result that one program merges.
+_MERGED = 64
 
 
 class Axes(NamedTuple):
@@ -56,16 +61,11 @@ class _Base:
             space, axes.caches, self._kernel.program_id("cache", 0), True
         )
         self._width = _padded(space.sizes[axes.value_width])
+        self._splits = const(tile.splits, torch.int32)
 
-    @property
-    def _splits(self) -> Node:
-        if self._tile.splits == 1:
-            return const(1, torch.int32)
-        return self._kernel.argument("splits", self._tile.splits, torch.int32)
-
-    def _along(self, axis: int) -> Walk:
+    def _along(self, axis: int, later_dims: int = 0) -> Walk:
         size = self._space.sizes[axis]
-        index = self._kernel.arange("element", _padded(size))
+        index = self._kernel.arange("element", _padded(size), later_dims)
         return self._kernel.walk(self._space, [axis], index, size == _padded(size))
 
     def _partial(self, row: Node, split: Node) -> str:
@@ -77,11 +77,11 @@ class _Base:
         at = self._writer.keep("partial", number * partial_floats(self._attention))
         return f"{scratch} + {self._writer.text(at)}"
 
-    def _store(self, mixed: Node, total: Node, rows: Walk) -> None:
+    def _store(self, mixed: Node, total: Node, rows: Walk, across: Walk) -> None:
         """As in torch, a query that sees no key gives zeros."""
-        result = where(total.eq(0), const(0, torch.float32), mixed / total)
-        walks = [self._cache, rows, self._along(self._axes.value_width)]
-        self._values.store(self._space.stores[0], result, walks)
+        share = self._writer.keep("share", apply(Op.FAST_DIV, 1, total))
+        result = where(total.eq(0), const(0, torch.float32), mixed * share)
+        self._values.store(self._space.stores[0], result, [self._cache, rows, across])
 
 
 class _Sweep(_Base):
@@ -90,25 +90,26 @@ class _Sweep(_Base):
         split = kernel.program_id("split", 1) if tile.splits > 1 else _ZERO
         row = kernel.arange("row", tile.rows, 1)
         rows = kernel.walk(self._space, axes.rows, row, inside=False)
-        depth, across = self._along(axes.key_width), self._along(axes.value_width)
+        depth, across = _padded(self._space.sizes[axes.key_width]), self._along(axes.value_width)
         kind = TYPES[attention.dtype][1]
         exact = ', input_precision="ieee"' if attention.dtype is torch.float32 else ""
 
-        def operand(hint: str, value: Node, down: Walk, along: Walk, height: int) -> Node:
+        def operand(hint: str, value: Node, down: Walk, along: Walk, shape: list[int]) -> Node:
             found = where(
                 down.valid & along.valid, self._values.value(value, [self._cache, down, along]), 0
             )
-            shape = [height, _padded(extent(self._space, along.axes))]
             return kernel.line(hint, f"tl.broadcast_to({{}}, {shape}).to({kind})", found)
 
-        query = operand("query", attention.query, rows, depth, tile.rows)
+        query = operand(
+            "query", attention.query, rows, self._along(axes.key_width), [tile.rows, depth]
+        )
         first, last = self._visible_steps(split)
         peak = kernel.line("peak", f'tl.full([{tile.rows}, 1], float("-inf"), tl.float32)')
         total = kernel.line("total", f"tl.zeros([{tile.rows}, 1], tl.float32)")
         mixed = kernel.line("mixed", f"tl.zeros([{tile.rows}, {self._width}], tl.float32)")
         length = self._space.sizes[axes.keys]
         whole = self._space.known(length % tile.keys == 0)
-        with self._writer.loop("step", first, last) as step:
+        with self._each_step(first, last) as step:
             start = (step * self._splits + split) * tile.keys
             down, along = (
                 kernel.walk(
@@ -116,13 +117,14 @@ class _Sweep(_Base):
                 )
                 for n in (1, 0)
             )
-            keys = operand("keys", attention.key, down, depth, tile.keys)
-            values = operand("values", attention.value, down, across, tile.keys)
-            scores = kernel.line("scores", f"tl.dot({{}}, tl.trans({{}}){exact})", query, keys)
+            bias = self._bias(rows, along)
+            # Loaded transposed: `tl.trans` would cost barriers, behind which the values would wait.
+            downward = self._along(axes.key_width, later_dims=1)
+            keys = operand("keys", attention.key, downward, along, [depth, tile.keys])
+            values = operand("values", attention.value, down, across, [tile.keys, self._width])
+            scores = kernel.line("scores", f"tl.dot({{}}, {{}}{exact})", query, keys)
             scores *= kernel.argument("scale", attention.scale, torch.float32)
-            if attention.bias is not None:
-                scores += self._values.value(attention.bias, [self._cache, rows, along])
-            scores = self._writer.keep("scores", where(along.valid, scores, -math.inf))
+            scores = self._writer.keep("scores", where(along.valid, scores + bias, -math.inf))
             higher = apply(Op.FMAX, peak, kernel.line("top", "tl.max({}, 1)[:, None]", scores))
             higher = self._writer.keep("higher", higher)
             shift = self._writer.keep("shift", _finite(higher))
@@ -138,7 +140,7 @@ class _Sweep(_Base):
             old, new = self._writer.texts([peak, total, mixed]), self._writer.texts(updated)
             self._writer.line(f"{', '.join(old)} = {', '.join(new)}")
         if tile.splits == 1:
-            self._store(mixed, total, rows)
+            self._store(mixed, total, rows, across)
         else:
             at, mask = self._partial(row, split), self._writer.text(rows.valid)
             element = self._writer.text(kernel.arange("element", self._width))
@@ -148,7 +150,24 @@ class _Sweep(_Base):
                 )
         grid = (extent(self._space, axes.caches), tile.splits, 1)
         comment = f"up to {tile.rows} queries to a program, {tile.keys} keys at a time."
-        return kernel.launch(comment, grid, tile.warps, tile.stages)
+        return kernel.launch(
+            comment, grid, tile.warps, num_stages=tile.stages, carveout=tile.carveout
+        )
+
+    def _bias(self, rows: Walk, keys: Walk) -> Node:
+        if (bias := self._attention.bias) is None:
+            return const(0, torch.float32)
+        return self._values.value(bias, [self._cache, rows, keys])
+
+    @contextlib.contextmanager
+    def _each_step(self, first: Node, last: Node) -> Iterator[Node]:
+        """A loop. With one step at most it is a branch, in which nothing is rescaled."""
+        if self._tile.steps != 1:
+            with self._writer.loop("step", first, last) as step:
+                yield step
+        else:
+            with self._writer.block(f"if {self._writer.text(last > 0)}:"):
+                yield _ZERO
 
     def _visible_steps(self, split: Node) -> tuple[Node, Node]:
         """The first of this program's blocks that some query sees, and the one after the last."""
@@ -164,12 +183,15 @@ class _Sweep(_Base):
         height = power_of_two(count) if isinstance(count, int) else tile.rows
         rows = kernel.walk(space, axes, kernel.arange("row", height, 1), inside=False)
         span = max(_MASK_BLOCK // height // tile.keys, 1)
+        span = min(span, power_of_two(tile.steps or span))
         lane = kernel.arange("lane", span * tile.keys)
         first, last = (
             self._writer.let(hint, self._writer.text(value), torch.int32, Shape())
             for hint, value in (("first", steps), ("last", _ZERO))
         )
-        with self._writer.loop("look", _ZERO, apply(Op.QUOTIENT, steps + (span - 1), span)) as look:
+        looks = apply(Op.QUOTIENT, steps + (span - 1), span)
+        looks = const(ceil_div(tile.steps, span), torch.int32) if tile.steps else looks
+        with self._writer.loop("look", _ZERO, looks) as look:
             step = self._writer.keep("which", look * span + apply(Op.QUOTIENT, lane, tile.keys))
             index = (step * self._splits + split) * tile.keys + apply(Op.REST, lane, tile.keys)
             keys = kernel.walk(space, [self._axes.keys], index, inside=False)
@@ -185,17 +207,21 @@ class _Sweep(_Base):
 
 
 class _Merge(_Base):
+    """One warp to a program, so that it has no barrier."""
+
     def launch(self) -> Launch:
-        kernel, text = self._kernel, self._writer.text
-        row, split = kernel.program_id("row", 1), kernel.arange("split", MAX_SPLITS, 1)
-        at, mask = self._partial(row, split), text(self._writer.keep("made", split < self._splits))
-        element = text(kernel.arange("element", self._width))
+        kernel, text, tile = self._kernel, self._writer.text, self._tile
+        axis, width = self._axes.value_width, min(_MERGED, self._width)
+        row, piece = kernel.program_id("row", 1), kernel.program_id("piece", 2)
+        at = self._partial(row, kernel.arange("split", tile.splits, 1))
+        element = self._writer.keep("element", piece * width + kernel.arange("element", width))
+        self._writer.line(WAIT_MARKER)  # So the next product starts while attention runs.
         mixed, peaks, totals = (
-            kernel.line(hint, f"tl.load({at} + {place}, mask={mask}, other={other})")
-            for hint, place, other in (
-                ("mixed", element, 0),
-                ("peaks", self._width, 'float("-inf")'),
-                ("totals", self._width + 1, 0),
+            kernel.line(hint, f"tl.load({at} + {place})")
+            for hint, place in (
+                ("mixed", text(element)),
+                ("peaks", self._width),
+                ("totals", self._width + 1),
             )
         )
         shift = _finite(kernel.line("peak", "tl.max({})", peaks))
@@ -204,9 +230,12 @@ class _Merge(_Base):
             kernel.line("mixed", "tl.sum({}, 0)", mixed * decay),
             kernel.line("total", "tl.sum({})", totals * decay),
             kernel.walk(self._space, self._axes.rows, row, inside=True),
+            kernel.walk(self._space, [axis], element, self._space.sizes[axis] % width == 0),
         )
-        grid = (extent(self._space, self._axes.caches), extent(self._space, self._axes.rows), 1)
-        return kernel.launch("the partial results of one query to a program.", grid, warps=2)
+        caches, rows = (extent(self._space, each) for each in self._axes[:2])
+        grid = (caches, rows, ceil_div(self._space.sizes[axis], width))
+        comment = f"{width} elements of one query to a program."
+        return kernel.launch(comment, grid, warps=1, carveout=tile.carveout)
 
 
 def generate(attention: Attention, axes: Axes, tile: AttentionTile, flags: Flags) -> list[Launch]:

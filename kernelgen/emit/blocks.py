@@ -104,16 +104,17 @@ class Kernel:
         text = template.format(*map(self.writer.tensor, values))
         return self.writer.let(hint, text, torch.float32, shape or Shape())
 
-    def launch(self, comment: str, grid: Grid, warps: int, stages: int = 1) -> Launch:
-        """The finished kernel, which takes part in programmatic dependent launch."""
+    def launch(self, comment: str, grid: Grid, warps: int, **options: Any) -> Launch:
+        """The finished kernel, which takes part in programmatic dependent launch.
+
+        `options` are those of `KernelSource`.
+        """
         pointers, numbers = self._pointers.values(), self._numbers.values()
         params = tuple(param for param, _ in (*pointers, *numbers))
         head = f"@triton.jit\ndef {self.name}({', '.join(param.name for param in params)}):"
         functions = [*self.helpers, "\n".join([head, *self.writer.lines])]
         text = f"# {self.name}: {comment}\n" + "\n\n\n".join(functions) + "\n"
-        source = KernelSource(
-            self.name, text, params, warps, leads=True, follows=True, num_stages=stages
-        )
+        source = KernelSource(self.name, text, params, warps, leads=True, follows=True, **options)
         return Launch(source, grid, tuple(at for _, at in pointers), tuple(n for _, n in numbers))
 
 

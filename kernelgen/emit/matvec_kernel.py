@@ -83,7 +83,15 @@ def generate(
         start, first_output = start + count, first_output + len(space.outputs)
     shapes = dict.fromkeys(f"{tile.rows} x {tile.columns}" for tile in tiles)
     comment = f"{' or '.join(shapes)} points to a program."
-    return kernel.launch(comment, (start, 1, 1), tiles[0].warps, tiles[0].stages)
+    tile = tiles[0]
+    return kernel.launch(
+        comment,
+        (start, 1, 1),
+        tile.warps,
+        num_stages=tile.stages,
+        max_registers=tile.registers,
+        carveout=tile.carveout,
+    )
 
 
 def staged(parts: Sequence[Part]) -> tuple[list[Part], int]:

@@ -10,6 +10,7 @@ its sum, and then one of that lane's elements by its weight.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 
@@ -71,11 +72,22 @@ class _Sample(BlockKernel):
         (bests,) = self._sweep([_ARGMAX], lambda x, at: [(x, self._values.value(position, at))])
         self._peak, likeliest = _ARGMAX.finalize(*self._across(_ARGMAX, *bests))
         drawing = keep("drawing", (given["temperature"] > 0) & is_finite(self._peak))
+        result = self._variable("result", self._peak), self._variable("chosen", likeliest)
+        # Greedy decoding needs no more sweeps. Triton 2.0.0 makes them all the same.
+        branch = self._writer.block(f"if {self._writer.text(drawing)}:")
+        with branch if self._at.spec.tl_reduce else contextlib.nullcontext():
+            pairs = zip(self._at_random(bests[0], drawing), result, strict=True)
+            self._folder.update(result, [where(drawing, *pair) for pair in pairs])
+        return result
+
+    def _at_random(self, lane_maxima: Node, drawing: Node) -> State:
+        keep, given = self._writer.keep, self._given
         temperature = apply(Op.CLAMP, given["temperature"], _FP32.tiny, 1 / _FP32.tiny)
         self._rate = keep("rate", 1 / temperature)
         self._seed = keep("seed", given["seed"] + given["row"] * _ROW_STEP)
 
-        top_k_floor = floor = self._top_k_floor(bests[0], drawing) if "top_k" in given else _LOWEST
+        floor = self._top_k_floor(lane_maxima, drawing) if "top_k" in given else _LOWEST
+        top_k_floor = floor
         if "min_p" in given:
             share = apply(Op.FMIN, given["min_p"], 1)
             least = apply(Op.FMAX, self._peak + temperature * apply(Op.LOG, share), floor)
@@ -88,7 +100,7 @@ class _Sample(BlockKernel):
         if "top_p" in given:
             nucleus = keep("nucleus", given["top_p"] * self._total(masses[-1]))
             logit, token = self._within(nucleus, logit, token, drawing & ~(given["top_p"] >= 1))
-        return where(drawing, logit, self._peak), where(drawing, token, likeliest)
+        return logit, token
 
     def _top_k_floor(self, lane_maxima: Node, drawing: Node) -> Node:
         """The k-th largest logit, by counting those above a pivot until two bounds meet."""

@@ -49,7 +49,10 @@ def plan(attention: Attention, processors: int = PROCESSORS) -> Plan:
     space, axes = attention.computation, axes_of(attention)
     caches, rows = extent(space, axes.caches), extent(space, axes.rows)
     key_bytes = power_of_two(max(space.sizes[axes.key_width :])) * attention.dtype.itemsize
-    tile = decoding.attention_tile(caches, rows, space.sizes[axes.keys], key_bytes, processors)
+    tokens = space.sizes[0] * space.sizes[axes.keys - 1]  # The batch, and a head's queries.
+    beside_dots = attention.dtype.itemsize == 2 and bool(tokens > 1)
+    shape = decoding.AttentionShape(caches, rows, space.sizes[axes.keys], key_bytes, beside_dots)
+    tile = decoding.attention_tile(shape, processors)
     launches = attention_kernel.generate(attention, axes, tile, flags_in_force())
     floats = caches * rows * tile.splits * attention_kernel.partial_floats(attention)
     schedule, scratch = ("attention", 0) if tile.splits == 1 else ("split attention", 4 * floats)

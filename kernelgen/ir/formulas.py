@@ -83,7 +83,7 @@ def variance(row: Row, x: Node, correction: float) -> Node:
 
 def mean_beside_variance(row: Row, x: Node) -> Node:
     _, anchor, offset = row.fold(monoids.moments(x.dtype), x)
-    return anchor + offset if row.axes else x
+    return anchor + offset if row.axes else x + row.computation.number(0, x.dtype)  # Never -0.0.
 
 
 def logsumexp(row: Row, x: Node) -> Node:

@@ -5,16 +5,25 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from truefold.kernelgen.tiling.sizing import ceil_div, power_of_two
 
 DOT_ROWS = 16
-MAX_SPLITS = 32
 # The least depth of a `tl.dot`, and on older Tritons its least height and width.
 DOT_MINIMUM = 16
 # For a pipeline's buffers. Some cards give a program only 99 KB in all.
 _SHARED_BYTES = 96 << 10
+_SPLITS = (32, 16, 8, 4, 2)
+# A multiprocessor divides its memory between shared memory and L1 anew only when it is idle, and
+# in a chain of dependent launches it seldom is. So all kernels of a chain ask for the same KiB.
+# The driver's own choice is far larger. That leaves too little L1 for the loads in flight, and
+# lets a kernel's programs crowd onto the multiprocessors that are free first.
+_FMA_CARVEOUT, _DOT_CARVEOUT = 32, 132
+# A program unpacks its activations once for all its rows of weights, so it should have this many.
+_PACKED_ROWS = 16
+# Past this depth, the activations leave it no registers for more rows.
+_PACKED_DEPTH = 8192
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Tuning:
         stages: How many steps' loads are in flight.
         chunks: Among how many warps a step is divided, if its tile is too narrow for them.
         dot_columns: The most outputs of such a program.
-        programs: How many programs to give each multiprocessor, where the work allows.
+        programs: How many programs to give each multiprocessor at least, where the work allows.
         key_bytes: The keys in one step of attention.
         attention_programs: `programs`, for attention.
         unsplit_keys: A cache of up to this many keys is not split.
@@ -40,7 +49,7 @@ class Tuning:
     stages: int = 4
     chunks: int = 4
     dot_columns: int = 64
-    programs: int = 2
+    programs: float = 1.9
     key_bytes: int = 16384
     attention_programs: int = 4
     unsplit_keys: int = 256
@@ -50,7 +59,7 @@ _in_force = [Tuning()]
 
 
 @contextlib.contextmanager
-def tuned(**changes: int) -> Iterator[None]:
+def tuned(**changes: Any) -> Iterator[None]:
     """Changes the constants for what is lowered meanwhile, in the whole process."""
     _in_force.append(replace(_in_force[-1], **changes))
     try:
@@ -89,14 +98,41 @@ class MatvecTile:
     blocks: int
     warps: int
     stages: int = 1
+    registers: int | None = None
+
+    @property
+    def carveout(self) -> int:
+        return _FMA_CARVEOUT if self.schedule == "fma" else _DOT_CARVEOUT
+
+
+class AttentionShape(NamedTuple):
+    """`caches` caches of `keys` keys, to each of which `rows` queries attend.
+
+    Attributes:
+        beside_dots: The products on either side of it use tensor cores.
+    """
+
+    caches: int
+    rows: int
+    keys: int
+    key_bytes: int
+    beside_dots: bool
 
 
 class AttentionTile(NamedTuple):
+    """A program takes `rows` queries, and every `splits`-th block of `keys` keys.
+
+    Attributes:
+        steps: The most blocks that a program has, if the cache has a fixed length.
+    """
+
     rows: int
     keys: int
     splits: int
+    steps: int | None
     warps: int
     stages: int
+    carveout: int
 
 
 def matvec_tiles(shapes: Sequence[Shape], use_dot: bool, processors: int) -> list[MatvecTile]:
@@ -104,7 +140,8 @@ def matvec_tiles(shapes: Sequence[Shape], use_dot: bool, processors: int) -> lis
     share = sum(each.columns * each.dots for each in shapes) / processors
     alone = len(shapes) == 1
     tiles = [_dot(each, share, alone) if use_dot else _fma(each, share) for each in shapes]
-    return [replace(tile, warps=max(each.warps for each in tiles)) for tile in tiles]
+    widest = max(tiles, key=lambda tile: tile.warps)
+    return [replace(tile, warps=widest.warps, registers=widest.registers) for tile in tiles]
 
 
 def norm_tile(shape: Shape) -> MatvecTile:
@@ -113,16 +150,25 @@ def norm_tile(shape: Shape) -> MatvecTile:
 
 def _fma(shape: Shape, share: float) -> MatvecTile:
     tuning, row_bytes = _in_force[-1], shape.dots * shape.depth * shape.bits // 8
+    packed = shape.group > 1
+    shallow = packed and shape.depth <= _PACKED_DEPTH
     # Unpacking takes registers, as if the weights were twice their size.
-    held = tuning.program_bytes / (2 if shape.group > 1 else 1)
+    held = tuning.program_bytes / (2 if packed else 1)
+    if shallow:
+        held = min(max(held, _PACKED_ROWS * row_bytes / shape.dots), tuning.program_bytes)
     most = min(held / row_bytes, share / tuning.programs / shape.dots, 64)
     columns = min(_at_most(most), power_of_two(shape.columns))
-    warps = min(max(power_of_two(ceil_div(columns * row_bytes, 32 * tuning.thread_bytes)), 4), 16)
+    # Beside packed weights the activations count too, and a thread takes a quarter more for them.
+    load = (columns * row_bytes + 2 * shape.depth) * 4 // 5 if shallow else columns * row_bytes
+    warps = min(max(power_of_two(ceil_div(load, 32 * tuning.thread_bytes)), 4), 16)
     # In the widest block each thread has one 16-byte vector of each row.
     widest = min(power_of_two(shape.depth), 32 * warps * 128 // shape.bits)
     choices = [max(widest >> halvings, shape.group, min(widest, 32)) for halvings in range(3)]
     lanes = next((n for n in choices if -shape.depth % n <= shape.depth // 4), choices[-1])
-    return MatvecTile("fma", 1, columns, lanes, ceil_div(shape.depth, lanes), warps)
+    # Two programs to a multiprocessor. Those of int4 fit unasked, or would spill.
+    registers = 128 if shallow and warps == 8 and shape.bits == 8 else None
+    blocks = ceil_div(shape.depth, lanes)
+    return MatvecTile("fma", 1, columns, lanes, blocks, warps, registers=registers)
 
 
 def _dot(shape: Shape, share: float, alone: bool) -> MatvecTile:
@@ -138,21 +184,26 @@ def _dot(shape: Shape, share: float, alone: bool) -> MatvecTile:
     return MatvecTile("dot", DOT_ROWS, columns, step // blocks, blocks, 4, tuning.stages)
 
 
-def attention_tile(
-    heads: int, rows: int, keys: int, key_bytes: int, processors: int
-) -> AttentionTile:
-    """For `heads` caches of `keys` keys, each of which `rows` queries attend to."""
+def attention_tile(shape: AttentionShape, processors: int) -> AttentionTile:
     tuning = _in_force[-1]
-    block = min(max(_at_most(tuning.key_bytes / key_bytes), 32), 128)
-    height = next(n for n in (16, 32, 64, 128) if rows <= n)
+    block = min(max(_at_most(tuning.key_bytes / shape.key_bytes), 32), 128)
     splits = 1
-    if keys > tuning.unsplit_keys:
+    if shape.keys > tuning.unsplit_keys:
         wanted = processors * tuning.attention_programs
-        fitting = (
-            n for n in (MAX_SPLITS, 16, 8, 4, 2) if heads * n <= wanted and keys >= n * block
-        )
+        fitting = (n for n in _SPLITS if shape.caches * n <= wanted and shape.keys >= n * block)
         splits = next(fitting, 1)
-    return AttentionTile(height, block, splits, 4, 3 if block * key_bytes <= 8192 else 2)
+    steps = ceil_div(shape.keys, block * splits) if isinstance(shape.keys, int) else None
+    # The small carveout has room for one of its programs at a time.
+    is_brief = not shape.beside_dots and shape.caches * shape.keys <= 2 * processors * block
+    return AttentionTile(
+        rows=next(n for n in (16, 32, 64, 128) if shape.rows <= n),
+        keys=block,
+        splits=splits,
+        steps=steps,
+        warps=4,
+        stages=1 if steps == 1 else 3 if block * shape.key_bytes <= 8192 else 2,
+        carveout=_FMA_CARVEOUT if is_brief else _DOT_CARVEOUT,
+    )
 
 
 def _at_most(count: float) -> int:

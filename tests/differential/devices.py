@@ -53,8 +53,8 @@ def on_the_cpu(operator, name, args, kwargs):
     wraps = name in ("clamp_min", "clamp_max") and not args[0].is_floating_point()
     if wraps and args[0].is_cuda and operator._schema.is_mutable:
         return operator(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args), **kwargs)
-    # In float64 alone, CUDA takes a running mean, so an infinity makes its whole row NaN.
-    if name == "_fused_rms_norm" and args[0].is_cuda and args[0].dtype is torch.float64:
+    # For some widths and types CUDA takes a running mean, so an infinity makes its whole row NaN.
+    if name == "_fused_rms_norm" and args[0].is_cuda:
         x, shape, weight, eps = args
         return torch.rms_norm(x.cpu(), shape, None if weight is None else weight.cpu(), eps)
     return None

@@ -74,6 +74,12 @@ def test_the_mean_of_one_infinity_beside_its_variance(kernel_device):
     assert on_kernel(mean, x).tolist() == [torch.inf] * 2
 
 
+def test_the_mean_of_a_negative_zero_beside_its_variance(kernel_device):
+    x = torch.full((1, 2), -0.0, device=kernel_device)
+    mean = on_kernel(reductions.fuse(lambda x: torch.var_mean(x, 0, correction=0)[1]), x)
+    assert not mean.signbit().any()
+
+
 def test_no_infinity_turns_the_gradient_of_sgn_into_nan(kernel_device):
     x = torch.tensor([0.0, 4], device=kernel_device)
     assert fused_gradients(lambda x: x.sqrt().sgn(), x)[0].tolist() == [0, 0]

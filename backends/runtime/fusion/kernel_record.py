@@ -23,6 +23,7 @@ def encode(source: KernelSource, binaries: Iterable[Binary]) -> Record:
             binary.arch: {
                 "entry": binary.entry,
                 **{key: getattr(binary, key) for key in _COUNTS},
+                "carveout": binary.carveout,
                 "cubin": binary.cubin,
                 "ptx": binary.ptx.encode(),
             }
@@ -47,6 +48,7 @@ def decode_binary(record: Record, arch: str) -> Binary:
         params=_params(record),
         cubin=built["cubin"],
         ptx=built["ptx"].decode(),
+        carveout=natural(built.get("carveout", 0)),
         **{key: natural(built[key]) for key in _COUNTS},
     )
 
