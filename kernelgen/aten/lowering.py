@@ -37,7 +37,7 @@ _RULES: tuple[tuple[Kind, Rules], ...] = (
 )
 _NEVER_REJECTED = ("arange", "to", "_to_copy", "truefold::uniform")
 # Other pointwise operators take a 0-dim tensor on the host for a number.
-_ON_ONE_DEVICE = ("clamp", "clamp_min", "clamp_max", "logaddexp")
+ON_ONE_DEVICE = ("clamp", "clamp_min", "clamp_max", "logaddexp")
 RULES = {name: (kind, rule) for kind, rules in _RULES for name, rule in rules.items()}
 
 
@@ -70,7 +70,7 @@ def lower(
             raise call.refusal(f"there is no kernel for {dtype}")
     if any(each.must_be_stored for each in call.tensors):
         raise call.refusal("its operand would be computed too many times over")
-    if call.name in _ON_ONE_DEVICE and len({each.on_host for each in call.tensors}) > 1:
+    if call.name in ON_ONE_DEVICE and len({each.on_host for each in call.tensors}) > 1:
         raise TorchRejects(f"on a GPU, torch's {call.name} takes no tensor from the host")
     checked = call.name in pointwise_rules.RULES and call.name not in _NEVER_REJECTED
     if checked and (error := eager_errors.error_of(operator, call.args)):

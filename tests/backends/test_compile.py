@@ -174,6 +174,12 @@ def test_an_operator_of_floats_refuses_integers_as_in_eager(kernel_device, funct
         compiled(function)(torch.ones(2, 3, dtype=torch.int32, device=kernel_device))
 
 
+@pytest.mark.gpu
+def test_a_bound_on_the_host_is_refused_as_in_eager():
+    with pytest.raises(RuntimeError, match="same device"):
+        compiled(lambda x: x.clamp_min(torch.tensor(0.3)) * 2)(torch.ones(3, device="cuda"))
+
+
 @pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"options": {"trace": True}}])
 def test_unknown_modes_and_options_are_refused(given):
     with pytest.raises(Exception, match=r"the truefold backend .* but got"):

@@ -50,6 +50,8 @@ _BACKWARD_WITH_STEPS = _names(
 _BESIDE_ONE = _names(
     "_log_softmax logsumexp logcumsumexp logaddexp gelu gelu_backward hardswish_backward"
 )
+# With a 16-bit result, these too are right for operands within a few ulps of fp32.
+_APPROXIMATE = _names("div exp sigmoid silu")
 # Between 0.0 and -0.0, these may choose either.
 _EITHER_ZERO = _names(
     "maximum minimum max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh topk"
@@ -127,9 +129,8 @@ class Perturbed(TorchDispatchMode):
         if dtype is torch.float64 and name in _SUMS:  # The reference's own error grows so.
             fine *= max(1, max(args[0].shape, default=1) ** 0.5 / 8)
         error = max(fine, torch.finfo(dtype).eps) if unrounded else fine
-        # An approximate quotient's error depends on its operands: x / x is not always the same.
-        divides = name == "div" and unrounded
-        cancels = name in _SUMS or scaled or divides or (self.backward and not stepped)
+        approximate = name in _APPROXIMATE and dtype in _NARROW
+        cancels = name in _SUMS or scaled or approximate or (self.backward and not stepped)
         # Beside 16-bit tensors, a number may or may not be rounded in a function or a gradient.
         operand_error = error if self.backward else fine
 
@@ -168,6 +169,8 @@ class Perturbed(TorchDispatchMode):
             size = args[0].double() if scales else torch.ones_like(exact)
             moved = exact + size * self._noise(exact + size, rng) * fine / _ULPS
             exact = moved.where(moved.isfinite() & (size != 0), exact)
+        if name == "native_layer_norm":  # A row of equal values has a mean that is an ulp off.
+            exact = (exact[0] + self._noise(exact[0] + 1, rng) * fine / _ULPS, *exact[1:])
         if name in ("var_mean", "std_mean") and exact[1].numel() < args[0].numel():
             # torch's running mean keeps an infinity only if it happens to come last.
             exact = (exact[0], exact[1].masked_fill(exact[1].isinf(), torch.nan))

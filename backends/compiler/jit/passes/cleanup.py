@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from truefold.backends.compiler.fusion.fusion_group import kind_of
 from truefold.backends.compiler.jit.passes import editing
 from truefold.compat.torch_internals.graphs import aot_autograd, export
+from truefold.kernelgen.aten.lowering import ON_ONE_DEVICE
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -93,6 +94,8 @@ def move_scalars(graph: Graph, device: torch.device) -> None:
         result = editing.tensor_of(node)
         if result is None or result.device != device or kind_of(node) != "pointwise":
             continue
+        if export.base_name(node.target) in ON_ONE_DEVICE:
+            continue  # It raises, as in eager.
         for operand in node.all_input_nodes:
             scalar = editing.tensor_of(operand)
             if scalar is None or scalar.dim() or scalar.device == device:
