@@ -191,9 +191,9 @@ def test_many_chunks_lose_no_bits(monkeypatch, scratch, fp32_output):
 @pytest.mark.parametrize(
     ("ours", "theirs", "options", "scratch", "products"),
     [
-        (linear_cross_entropy, cross_entropy, {}, 22_500, (3, 3)),
-        (linear_cross_entropy, cross_entropy, {"label_smoothing": 0.1}, 18_000, (3.01, 3.5)),
-        (linear_log_probs, log_probs, {"entropy": True}, 18_000, (4, 4)),
+        (linear_cross_entropy, cross_entropy, {}, 28_000, (3, 3)),
+        (linear_cross_entropy, cross_entropy, {"label_smoothing": 0.1}, 23_400, (3.01, 3.5)),
+        (linear_log_probs, log_probs, {"entropy": True}, 23_400, (4, 4)),
     ],
     ids=["held", "partly computed twice", "statistics known"],
 )
@@ -216,6 +216,29 @@ def test_a_first_chunk_in_blocks(monkeypatch, device, ours, theirs, options, scr
     assert products[0] <= 2 + sum(map(torch.numel, counted)) / (56 * 301) <= products[1]
     expected[0] = expected[0].to(found[0].dtype)
     assert_as_accurate(found, expected, exact, ulps=1)
+
+
+def test_blocks_that_are_masked_whole_merge_with_each_other():
+    x, w, target, bias, _ = problem("cpu", (56,), 301, 16, torch.bfloat16)
+    bias, target = bias.detach().index_fill(0, torch.arange(30, 301), -torch.inf), target % 30
+    found = linear_cross_entropy(x, w, target, linear_bias=bias, max_scratch_bytes=23_400)
+    assert torch.allclose(
+        found.float(), cross_entropy(x, w, target, linear_bias=bias).float(), 0.01
+    )
+
+
+@pytest.mark.gpu
+def test_the_statistics_of_many_blocks_stay_within_the_scratch():
+    x, w = (torch.randn(n, 2048, device="cuda").bfloat16().requires_grad_() for n in (8192, 128256))
+    target = torch.randint(128256, (8192,), device="cuda")
+    for _ in range(2):  # The first call makes cuBLAS's workspace.
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        loss = linear_cross_entropy(x, w, target, max_scratch_bytes=10**8)
+        found = torch.autograd.grad(loss, [x, w])
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del found
+    assert extra <= 10**8 + (1 << 20)  # The allocator rounds a large block up.
 
 
 @pytest.mark.parametrize("counted", [700, 724, 1000])

@@ -13,7 +13,7 @@ def merged(parts: Named) -> Named:
     """Each of `parts` is [parts, tokens, 1]. A part that is masked whole has a log-sum of -inf."""
     shifts = parts["shift"].where(parts["log_sum"] != -math.inf, -math.inf)
     shift = shifts.amax(0)
-    log_sums = (shifts - shift) + parts["log_sum"]
+    log_sums = (shifts - shift).where(shifts != -math.inf, -math.inf) + parts["log_sum"]
     found = {"shift": shift, "log_sum": log_sums.logsumexp(0)}
     if "entropy" in parts:
         shares = (log_sums - found["log_sum"]).exp()

@@ -17,7 +17,7 @@ from truefold.reductions.losses.head.kernels import Context
 from truefold.reductions.losses.head.problem import Head, Settings, Wanted
 
 # The vectors with a value for each token, statistics and their copies among them.
-_BYTES_FOR_A_TOKEN = 64
+_BYTES_FOR_A_TOKEN = 160
 # How many rows of sums are narrowed by way of a copy, before there is room to do without.
 _FIRST_NARROWED = 256
 
@@ -130,7 +130,7 @@ class Sweeps:
     def _in_blocks(self, chunk: chunking.FirstChunk, scratch: Tensor) -> Named:
         """Starts the gradients with a chunk that is too large to hold. Gives any new statistics."""
         assert self._of_weight is not None
-        rows, found = slice(0, chunk.tokens), {}
+        rows, found = slice(0, chunk.tokens), dict[str, Tensor]()
         unused = self._of_weight[chunk.lent :].view(-1).view(scratch.dtype)
         lent, _ = _carve(unused, chunk.tokens, chunk.lent)
         buffer, rest = _carve(scratch, chunk.tokens, chunk.classes)
@@ -139,11 +139,12 @@ class Sweeps:
         blocks += [(each, buffer) for each in spans(chunk.lent, self._classes, chunk.classes)]
         if "shift" not in self._known:
             # Backwards, which leaves the first two blocks' logits in their buffers.
-            parts = []
             for block, memory in reversed(blocks):
                 inputs = self._with_targets(self._logits(memory, rows, block), rows, block)
-                parts.append(self._execute(kernels.statistics, self._context_of(block), inputs))
-            found = merging.merged({n: torch.stack([each[n] for each in parts]) for n in parts[0]})
+                part = self._execute(kernels.statistics, self._context_of(block), inputs)
+                # One at a time, since those of many blocks would not fit in the scratch.
+                pairs = {name: torch.stack([so_far, part[name]]) for name, so_far in found.items()}
+                found = merging.merged(pairs) if found else part
         for number, (block, memory) in enumerate(blocks):
             if found and number < 2:
                 logits = memory[:, : block.stop - block.start]
