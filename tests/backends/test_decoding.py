@@ -13,6 +13,7 @@ from torch.export import Dim
 from bench.decode_models import Decoder, Shape
 from tests.backends.programs import export, fused, kernels, lowered, report
 from truefold import backends, compat
+from truefold.backends.runtime.fusion import kernel_record
 from truefold.compat.kernel import WAIT_MARKER
 from truefold.kernelgen.tiling import decoding
 
@@ -215,6 +216,27 @@ def test_a_long_cache_is_split_and_hidden_blocks_are_not_read(kernel_device):
         for cache in (k, v):
             cache[:, :, :64] = cache[:, :, 128:] = cache[1] = math.nan
         check(module, lambda *_, expected=expected: expected, q, k, v, mask)
+
+
+@pytest.mark.parametrize("length", [512, 700], ids=["a block to a program", "several"])
+def test_a_cache_of_a_fixed_length_with_wide_ragged_values(kernel_device, length):
+    function, (q, k, v) = GROUPED["enable_gqa"], heads(1, length, value_width=80)
+    mask = torch.zeros(2, 1, 1, length, dtype=torch.bool)
+    mask[0, ..., 130:250] = mask[1, ..., -3:] = True
+    module = fused(function, q, k, v, mask)  # 16 programs to a cache, in blocks of 32 keys.
+    assert "split attention" in schedules(module)
+    check(module, function, q, k, v, mask)
+
+
+@pytest.mark.skipif(not compat.features().tl_batched_dot, reason="needs the products by tl.dot")
+@pytest.mark.parametrize(("batch", "carveout"), [(1, 32), (2, 132)])
+def test_a_layer_asks_for_one_carveout_which_its_file_keeps(batch, carveout):
+    program = export(Decoder(TINY, batch, 300).bfloat16(), *step(batch, 0))
+    module = backends.lower(program, "triton", {"archs": ["sm_90"]})
+    ending = ("_fma", "_dot", "_norm", "_attention", "_merge")
+    records = [each for each in module.processed_module["kernels"] if each["name"].endswith(ending)]
+    binaries = [kernel_record.decode_binary(each, "sm_90") for each in records]
+    assert len(binaries) >= 7 and {each.carveout for each in binaries} == {carveout}
 
 
 def test_causal_attention_and_the_reason_for_leaving_it(kernel_device):

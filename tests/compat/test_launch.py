@@ -1,5 +1,6 @@
 """Launching: through the driver on a GPU, and in the interpreter without one."""
 
+import ctypes
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,6 +102,15 @@ def test_it_runs_on_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)  # A launch on any other stream would come before the fill.
         assert add(x.fill_(5), 1).tolist() == [6] * 8
+
+
+@pytest.mark.gpu
+def test_the_driver_is_told_of_a_carveout():
+    device, percent = torch.device("cuda"), ctypes.c_int()
+    kernel = routes.load(dataclasses.replace(ADD, carveout=32), device)
+    driver.call("cuFuncGetAttribute", ctypes.byref(percent), 9, kernel._function)
+    total = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    assert percent.value == 100 * (32 << 10) // total
 
 
 @pytest.mark.gpu
