@@ -29,7 +29,7 @@ _NONE, _MEAN = 0, 1  # at::Reduction
 
 
 def table() -> aot_autograd.Decompositions:
-    of_floats = aot_autograd.decompositions(_BY_TORCH) | {
+    of_floats: aot_autograd.Decompositions = aot_autograd.decompositions(_BY_TORCH) | {
         aten.native_dropout.default: dropout.forward,
         aten.native_dropout_backward.default: dropout.backward,
         aten.native_group_norm.default: _group_norm,
