@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from truefold.backends.compiler.graph import building, normalize
 from truefold.backends.compiler.graph.building import Builder
 from truefold.backends.compiler.graph.derived_weights import DerivedWeights
-from truefold.backends.compiler.jit.passes.convolutions import space_to_depth
+from truefold.backends.compiler.graph.space_to_depth import space_to_depth
 from truefold.compat.torch_internals.graphs import export
 
 aten = torch.ops.aten
