@@ -26,9 +26,9 @@ def sweeps_apart(layout: Layout, work: Workload, processors: int) -> bool:
 
     Each then has its own tile, and no program merges what another does.
     """
-    if work.stages == 1 and work.stores_elements and _has_unaligned_columns(layout):
-        few = layout.known(layout.rows <= 64 * processors)
-        return few and work.loads == 1 and not work.lane_by_lane
+    plain = work.stages == 1 and work.loads == 1 and not work.lane_by_lane
+    if plain and work.stores_elements and _has_unaligned_columns(layout):
+        return True
     if not _is_batch_norm(layout, work) or layout.rows > 64 * processors:
         return False
     cached = layout.rows * layout.length * layout.item_bytes * work.loads <= _CACHED_BYTES
@@ -68,6 +68,11 @@ def down_columns(layout: Layout, work: Workload, processors: int) -> Choice:
     if layout.length <= 256 and layout.rows >= 512 * processors * min(vector, 4):
         rows, unroll = 128 * max(per_thread, 2), 8 if _is_narrow_variance(layout, work) else 4
         return Tile(rows, 1, unroll, 4, vector, across_rows=True, looped=True), 1
+    if work.sweeps == 1 and work.loads <= 2 and _has_unaligned_columns(layout):
+        if not work.stages:
+            return _unaligned_stores(layout)
+        if work.loads == 1 and layout.item_bytes == 2 and vector_width(layout, True, (2,)) == 2:
+            return _pairs_of_columns(layout, work, processors)
     only_stores = not work.stages and _has_unaligned_columns(layout)
     if only_stores or (vector == 1 and work.sweeps > 1 and layout.known(layout.rows >= 64)):
         # Unaligned stores leave a part of a sector at each end, so a tile's rows must be wide.
@@ -123,8 +128,27 @@ def _has_unaligned_columns(layout: Layout) -> bool:
         and is_large(layout)
         and layout.known(layout.length > 512)
         and layout.known(layout.kept[0].size >= 64)
-        and vector_width(layout, True) == 1
+        and vector_width(layout, True) <= (2 if layout.item_bytes == 4 else 1)
     )
+
+
+def _unaligned_stores(layout: Layout) -> Choice:
+    """One step to a program, as wide as can be: a store leaves a part of a sector at each end."""
+    vector = vector_width(layout, True, (2,)) if layout.item_bytes == 2 else 1
+    if layout.known(layout.rows >= 4096):
+        rows, lanes, unroll, warps = 1024, 1, 4, 8
+    else:
+        rows, lanes, unroll, warps = 128, 2, 8, 4
+    tile = Tile(rows, lanes, unroll, warps, vector, across_rows=True, looped=True, split=True)
+    return tile, short_programs(layout, lanes * unroll)
+
+
+def _pairs_of_columns(layout: Layout, work: Workload, processors: int) -> Choice:
+    """Folds of 16-bit columns, with two to a load."""
+    rows, lanes, unroll = (128, 4, 16) if work.is_heavy else (64, 8, 8)
+    warps = 8 if work.is_heavy or work.is_light else 4
+    tile = Tile(rows, lanes, unroll, warps, vector=2, across_rows=True, looped=True)
+    return split_rows(tile, layout, work, (64 if work.is_heavy else 32) // warps * processors)
 
 
 def _is_narrow_variance(layout: Layout, work: Workload) -> bool:

@@ -3,7 +3,7 @@
 The tiles come from `bench/reductions_tune.py` on an H100 and from models' kernels on an H200, and
 the thresholds between them are estimates. The rule also keeps the classes of kernel few: sizes are
 arguments, and choose a kernel only by their rough magnitude and their alignment, except where a
-large 16-bit tensor has its tile fitted to its rows.
+large tensor has its tile fitted to its rows.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import dataclasses
 from truefold.kernelgen.tiling.column_tiles import down_columns
 from truefold.kernelgen.tiling.kernel_spec import Tile
 from truefold.kernelgen.tiling.layout import Layout
-from truefold.kernelgen.tiling.row_tiles import long_rows, short_rows
+from truefold.kernelgen.tiling.row_tiles import in_pairs, long_rows, short_rows
 from truefold.kernelgen.tiling.sizing import Choice, ceil_div, power_of_two, row_block, vector_width
 from truefold.kernelgen.tiling.workload import (
     UNROLLED,
@@ -53,6 +53,8 @@ def _by_magnitude(layout: Layout, work: Workload, processors: int) -> Choice:
         return _square(layout)
     if work.crosswise:
         return _transposing(layout, work, processors)
+    if tile_of_pairs := in_pairs(layout, work):
+        return tile_of_pairs, 1
     if layout.length <= _SHORT_ROW:
         return short_rows(layout, work), 1
     return long_rows(layout, work, processors)

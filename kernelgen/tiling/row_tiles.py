@@ -8,6 +8,7 @@ from truefold.kernelgen.tiling.sizing import (
     LINE_BYTES,
     VECTOR_BYTES,
     Choice,
+    ceil_div,
     power_of_two,
     row_block,
     vector_width,
@@ -47,6 +48,20 @@ def short_rows(layout: Layout, work: Workload) -> Tile:
     return Tile(row_block(layout, 128 // threads * rows_each), lanes, block // lanes, 4, vector)
 
 
+def in_pairs(layout: Layout, work: Workload) -> Tile | None:
+    """For a large 16-bit tensor whose rows allow two elements to a load, and no more."""
+    plain = work.stages == 1 and work.loads == 1 and layout.item_bytes == 2
+    if not (plain and repays_fitting(layout) and len(layout.reduced) == 1):
+        return None
+    if not 32 < layout.length <= 1280 or vector_width(layout, False, (4, 2)) != 2:
+        return None
+    # A fold has little to do for each element, so its threads take twice as many.
+    lanes = min(max(power_of_two(layout.length) // (8 if work.sweeps > 1 else 16), 8), 64)
+    unroll = ceil_div(layout.length, lanes)
+    rows_each = 2 if work.sweeps == 1 and unroll <= 12 else 1
+    return Tile(256 // lanes * rows_each, lanes, unroll, 4, vector=2, fitted=True)
+
+
 def _starts_too_slowly(layout: Layout, work: Workload) -> bool:
     """Whether programs of one row would take longer to start than to move their memory."""
     small = layout.known(layout.length * layout.item_bytes < _LEAST_BYTES)
@@ -80,8 +95,8 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
     lone = work.stages == 1 and layout.known(8 * layout.rows <= processors)
     if lone and work.loads > 4 and layout.length <= _ONE_LAUNCH < layout.length * work.loads:
         # The bounds checks of many indices, say: a short row, but too much work for one program.
-        tile = Tile(1, 128 * vector, 1, 4, vector, looped=True, peel=peel)
-        return split_rows(tile, layout, work, 2 * processors)
+        short = Tile(1, 128 * vector, 1, 4, vector, looped=True, peel=peel)
+        return split_rows(short, layout, work, 2 * processors)
     # A 16-bit fold that is not light is bound by instructions, so padding and warps cost time.
     costly = vector == 8 and work.sweeps == 1 and not work.is_light
     if costly and 1024 < layout.length <= 4096 and layout.known(layout.rows >= 64 * processors):
@@ -89,9 +104,24 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
         unroll = next(n for n in range(5, 9) if layout.length <= n * 256 * warps)
         if peel or unroll < 8:
             return Tile(1, 256 * warps, unroll, warps, vector, peel=peel), 1
+    if tile := _fitted_folds(layout, work, vector, peel):
+        return tile, 1
     if layout.length <= (16384 if work.sweeps > 1 else 4096 if work.is_heavy else 2048):
         return _whole_rows(layout, work, processors, vector, peel), 1
     return _looped(layout, work, processors, vector, peel)
+
+
+def _fitted_folds(layout: Layout, work: Workload, vector: int, peel: int) -> Tile | None:
+    """A large tensor's rows, where a costly fold would spend much of its time on padding."""
+    costly = work.sweeps == 1 and work.stages == 1 and work.loads == 1 and not work.is_light
+    if not (costly and isinstance(layout.length, int) and is_large(layout)):
+        return None
+    if layout.item_bytes == 4 and peel and 1024 < layout.length <= 4096:
+        unroll = ceil_div(layout.length - layout.length % peel, 256)
+        return Tile(1, 256, unroll, 2, vector, peel=peel, fitted=True)
+    if vector == 8 and not (peel or work.is_heavy) and layout.length < 1024 and layout.length % 256:
+        return Tile(8, 64, ceil_div(layout.length, 64), 2, vector, fitted=True)
+    return None
 
 
 def _whole_rows(layout: Layout, work: Workload, processors: int, vector: int, peel: int) -> Tile:

@@ -132,3 +132,27 @@ def test_unaligned_columns_at_their_own_size():
     x = randn((8200, 4097), "cuda", torch.bfloat16)
     assert len(reductions.explain(reductions.softmax, x, 0).kernels) == 3
     check_against_torch("softmax", x, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "dim", "dtype", "tile"),
+    [
+        ("argmax", (70, 42), 1, torch.bfloat16, "up to 48; 64 to"),
+        ("var_mean", (33, 162), 1, torch.float16, "up to 176; 32 to"),
+        ("sum", (5, 1142), 1, torch.bfloat16, "up to 1152; 4 to"),
+        ("softmax", (9, 162), 1, torch.bfloat16, "up to 192; 8 to"),
+        ("max", (9, 816), 1, torch.bfloat16, "up to 832; 8 to"),
+        ("var_mean", (5, 1283), 1, torch.float32, "up to 1280; 1 to"),
+        ("argmax", (515, 66), 0, torch.bfloat16, "64 at a time; 64 to"),
+        ("var_mean", (515, 130), 0, torch.bfloat16, "64 at a time; 128 to"),
+        ("softmax", (515, 130), 0, torch.bfloat16, "16 at a time; 128 to"),
+        ("softmax", (515, 67), 0, torch.float32, "16 at a time; 128 to"),
+    ],
+    ids=str,
+)
+def test_a_large_tensor_of_an_awkward_width(
+    kernel_device, everything_is_large, form, name, sizes, dim, dtype, tile
+):
+    x = randn(sizes, kernel_device, dtype)
+    assert tile in reductions.explain(getattr(reductions, name), x, dim).source
+    check_against_torch(name, x, dim)
