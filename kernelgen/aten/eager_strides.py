@@ -31,6 +31,10 @@ def may_differ(operator: Any, args: Sequence[Any]) -> bool:
         return any(-args[0].dim() <= dim < 0 and size_key(args[0].shape[dim]) == 1 for dim in dims)
     if operator is aten.pow.Scalar:
         return not args[1].is_contiguous()
+    if operator is aten.zero.default:
+        return not args[0].is_contiguous()
+    if operator is aten.clamp.Tensor:
+        return _deciding_bound(*args) is not None
     if operator not in _BINARY or not all(isinstance(x, Tensor) for x in args[:2]):
         return False
     if all(x.is_contiguous() for x in args[:2]):
@@ -48,6 +52,32 @@ def _as_in_eager(operator: Any, a: Any, b: Any, **mode: Any) -> Any:
     return aten.copy.default(torch.empty_like(a == b, dtype=values.dtype), values)
 
 
+def _zero(x: Tensor) -> Any:
+    return torch.zeros_like(x) if may_differ(aten.zero.default, [x]) else NotImplemented
+
+
+def _deciding_bound(x: Tensor, *bounds: Tensor | None) -> Tensor | None:
+    """The bound whose order of dims a GPU's result takes, where an expanded `x` has none."""
+
+    def is_expanded(each: Tensor) -> bool:
+        return 0 in map(size_key, each.stride())
+
+    if x.is_cpu or not is_expanded(x):
+        return None
+    whole = (b for b in bounds if b is not None and b.dim() == x.dim() and not is_expanded(b))
+    return next((each for each in whole if not each.is_contiguous()), None)
+
+
+def _clamp(x: Tensor, *bounds: Tensor | None) -> Any:
+    if (bound := _deciding_bound(x, *bounds)) is None:
+        return NotImplemented
+    values = aten.clamp.Tensor(x.contiguous(), *bounds)
+    like = x == torch.empty_like(bound, dtype=x.dtype)
+    if list(map(size_key, like.shape)) != list(map(size_key, values.shape)):
+        return values
+    return aten.copy.default(torch.empty_like(like, dtype=values.dtype), values)
+
+
 def _vector_norm(*args: Any, **options: Any) -> Any:
     if not may_differ(aten.linalg_vector_norm.default, args):
         return NotImplemented
@@ -58,5 +88,7 @@ def _vector_norm(*args: Any, **options: Any) -> Any:
 
 DECOMPOSITIONS: dict[Any, Any] = {
     **{each: functools.partial(_as_in_eager, each) for each in (*_BINARY, aten.pow.Scalar)},
+    aten.zero.default: _zero,
+    aten.clamp.Tensor: _clamp,
     aten.linalg_vector_norm.default: _vector_norm,
 }

@@ -258,7 +258,8 @@ TABLE: dict[Op, OpInfo] = {
     ),
     Op.ABS: _like_torch(
         "abs",
-        Either("float", "libdevice.abs({0})", lambda x: where(x < 0, 0 - x, x)),
+        # Not as `0 - x`: ptxas takes an integer's `abs` for positive, which the least one's is not.
+        Either("float", "libdevice.abs({0})", lambda x: where(x < 0, apply(Op.NEG, x), x)),
         lambda g, y, x: [g * ex.sign(x)],
         ARITHMETIC,
     ),

@@ -176,3 +176,20 @@ def test_strides_where_a_trace_has_others(run, function):
     for pair in ((plain, transposed), (transposed, plain), (transposed, row), (row, transposed)):
         found = run(lambda a, b: function(a, b), *pair)
         torch.testing.assert_close(found, function(*pair), check_stride=True)
+
+
+def test_strides_of_a_tensor_that_is_zeroed(run):
+    def function(a, b):
+        return torch.maximum(b.clone().zero_(), a * 2)
+
+    pair = torch.arange(12.0).view(3, 4), torch.arange(12.0).view(4, 3).t()
+    torch.testing.assert_close(run(function, *pair), function(*pair), check_stride=True)
+
+
+@pytest.mark.gpu
+def test_strides_of_a_clamp_of_an_expanded_tensor(run):
+    def function(row, high):
+        return row.expand(3, 4).clamp(row.expand(3, 4), high) * 2
+
+    pair = torch.arange(4.0), torch.arange(12.0).view(4, 3).t()
+    torch.testing.assert_close(run(function, *pair), function(*pair), check_stride=True)

@@ -7,6 +7,7 @@ type and whether torch takes it.
 
 import math
 import random
+import re
 import warnings
 
 import torch
@@ -262,7 +263,9 @@ class _Builder:
             self.steps.append(step)
             memory = {self.tensors[each].untyped_storage().data_ptr() for each in operands}
             fresh = result.untyped_storage().data_ptr() not in memory
-            if result.is_floating_point() and (fresh or operands[0] in self.computed):
+            if len(operands) == 1 and re.search(r"\.(fill|zero)_\(", operation.template):
+                self.computed.discard(operands[0])  # It now holds a constant.
+            elif result.is_floating_point() and (fresh or operands[0] in self.computed):
                 self.computed.add(name)
             self.tensors[name], self.shapes[name] = result, shape
             return name

@@ -107,9 +107,14 @@ class Perturbed(TorchDispatchMode):
         if not dtype.is_floating_point:
             source = args[name == "copy"] if name in ("_to_copy", "copy") else None
             return [] if source is None else [self._undefined_cast(source, results[0])]
+        if name == "hardtanh" and self.keeps_fp32 and dtype in _NARROW and self.trial % 8 > 5:
+            # Its bounds need not be rounded either.
+            return [self._rounded(results[0].double(), dtype, torch.finfo(dtype).eps, True, rng)]
         if name in _EITHER_ZERO:
             zero = -0.0 if self.trial % 2 == (self.trial > 1 and rng.random() < 0.5) else 0.0
-            return [each.masked_fill(each == 0, zero) for each in results[:1]]
+            return [
+                each.masked_fill(each == 0, zero) for each in results if each.is_floating_point()
+            ]
         unrounded = self.backward or (self.keeps_fp32 and dtype in _NARROW)
         ways = devices.other_ways(name, args, kwargs, results[0])
         if ways and (self.trial < len(ways) or rng.random() < 0.4):
@@ -188,7 +193,8 @@ class Perturbed(TorchDispatchMode):
             spacing = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
             # A gradient's zero has a last bit too: it may come of a saved value that underflowed.
             away = torch.ones_like(exact).copysign(exact) if self.backward else exact.sign()
-            value = value + away * spacing * self._noise(exact, rng).abs()
+            share = {4: 1, 5: -1}.get(self.trial) or self._noise(exact, rng).abs()
+            value = value + away * spacing * share
             value = value.copysign(exact)
         value = value.to(dtype)
         if not unrounded:

@@ -111,6 +111,11 @@ def test_a_maximum_of_negated_integers(kernel_device, name):
     assert_equal(on_kernel(reductions.fuse(function), *inputs), function(*inputs))
 
 
+def test_the_least_integer_stays_negative_under_abs(kernel_device):
+    a, b = torch.tensor([[-(2**31), -9], [101, 7]], dtype=torch.int32, device=kernel_device)
+    assert on_kernel(reductions.fuse(lambda a, b: a.abs().fmod(b)), a, b).tolist() == [-34, 2]
+
+
 @pytest.mark.skipif(not compat.features().tl_inline_asm, reason="needs inline assembly")
 @pytest.mark.parametrize("name", NEGATIONS)
 def test_ptxas_is_given_no_negation_that_it_could_lose(name):
