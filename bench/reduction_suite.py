@@ -56,7 +56,7 @@ OTHER_SHAPES: list[Geometry] = [
 
 
 def random_shapes(seed: int, count: int = 12) -> list[Geometry]:
-    """Matrices that no rule was tuned on. Widths are log-uniform, and two in three are folded."""
+    """Matrices of log-uniform widths. Two in three are folded along their rows."""
     rng, shapes = random.Random(seed), list[Geometry]()
     for number in range(count):
         width = round(2 ** rng.uniform(3, 17))

@@ -26,7 +26,7 @@ from truefold import compat, reductions
 from truefold.compat import launcher
 
 _SHAPES = flags.DEFINE_enum("shapes", "suite", ["suite", "other", "random"], "Which shapes.")
-_SEED = flags.DEFINE_integer("seed", 0, "For the random shapes.")
+_SEED = flags.DEFINE_integer("seed", 1, "For the random shapes. The rule was tuned on 0.")
 _INDUCTOR = flags.DEFINE_bool("inductor", True, "Also time torch.compile, which is slow to start.")
 _REPORT = flags.DEFINE_string("report", None, "A folder for the summary, the plot and the CSV.")
 

@@ -115,8 +115,9 @@ def test_a_checkpointed_model_trains_at_any_length(kernel_device, monkeypatch):
 
 def test_the_loss_follows_eagers_curve(kernel_device):
     name, curves = "GPT2LMHeadModel", []
-    # At the higher rate a long run turns chaotic, and any two roundings part ways.
-    steps, rate = (200, 0.01) if kernel_device.type == "cuda" else (6, 0.05)
+    # From a rate of 0.01 a long run can turn chaotic: an ulp in eager's weights grows to 6%.
+    steps, rate = (200, 0.002) if kernel_device.type == "cuda" else (6, 0.05)
+    torch.manual_seed(0)
     batches = [architectures.batch(name, kernel_device, length=4) for _ in range(2)]
     for function in (loss_of, compiled(loss_of, fullgraph=True)):
         model = architectures.build(name, kernel_device, num_hidden_layers=1)
@@ -127,5 +128,5 @@ def test_the_loss_follows_eagers_curve(kernel_device):
             losses[-1].backward()
             optimizer.step()
         curves.append(torch.stack(losses).detach())
-    torch.testing.assert_close(*curves, rtol=0.02, atol=0.01)
+    torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     assert curves[1][-2] < 0.95 * curves[1][0]
