@@ -53,10 +53,11 @@ def in_pairs(layout: Layout, work: Workload) -> Tile | None:
     plain = work.stages == 1 and work.loads == 1 and layout.item_bytes == 2
     if not (plain and repays_fitting(layout) and len(layout.reduced) == 1):
         return None
-    if not 32 < layout.length <= 1280 or vector_width(layout, False, (4, 2)) != 2:
+    # Longer rows would gain too, but by a kernel for every few lengths.
+    if not 32 < layout.length <= 256 or vector_width(layout, False, (4, 2)) != 2:
         return None
     # A fold has little to do for each element, so its threads take twice as many.
-    lanes = min(max(power_of_two(layout.length) // (8 if work.sweeps > 1 else 16), 8), 64)
+    lanes = max(power_of_two(layout.length) // (8 if work.sweeps > 1 else 16), 8)
     unroll = ceil_div(layout.length, lanes)
     rows_each = 2 if work.sweeps == 1 and unroll <= 12 else 1
     return Tile(256 // lanes * rows_each, lanes, unroll, 4, vector=2, fitted=True)
@@ -112,15 +113,13 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
 
 
 def _fitted_folds(layout: Layout, work: Workload, vector: int, peel: int) -> Tile | None:
-    """A large tensor's rows, where a costly fold would spend much of its time on padding."""
+    """A large tensor's unaligned fp32 rows, where a costly fold would spend much of its time on padding."""
     costly = work.sweeps == 1 and work.stages == 1 and work.loads == 1 and not work.is_light
     if not (costly and isinstance(layout.length, int) and is_large(layout)):
         return None
     if layout.item_bytes == 4 and peel and 1024 < layout.length <= 4096:
         unroll = ceil_div(layout.length - layout.length % peel, 256)
         return Tile(1, 256, unroll, 2, vector, peel=peel, fitted=True)
-    if vector == 8 and not (peel or work.is_heavy) and layout.length < 1024 and layout.length % 256:
-        return Tile(8, 64, ceil_div(layout.length, 64), 2, vector, fitted=True)
     return None
 
 

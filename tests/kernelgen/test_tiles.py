@@ -139,9 +139,8 @@ def test_unaligned_columns_at_their_own_size():
     [
         ("argmax", (70, 42), 1, torch.bfloat16, "up to 48; 64 to"),
         ("var_mean", (33, 162), 1, torch.float16, "up to 176; 32 to"),
-        ("sum", (5, 1142), 1, torch.bfloat16, "up to 1152; 4 to"),
+        ("sum", (17, 250), 1, torch.bfloat16, "up to 256; 16 to"),
         ("softmax", (9, 162), 1, torch.bfloat16, "up to 192; 8 to"),
-        ("max", (9, 816), 1, torch.bfloat16, "up to 832; 8 to"),
         ("var_mean", (5, 1283), 1, torch.float32, "up to 1280; 1 to"),
         ("argmax", (515, 66), 0, torch.bfloat16, "64 at a time; 64 to"),
         ("var_mean", (515, 130), 0, torch.bfloat16, "64 at a time; 128 to"),
