@@ -51,8 +51,8 @@ def uncontracted(value: Node, args: list[Node], inline_asm: bool) -> list[Node]:
 def with_wide_operands(computation: Computation) -> Computation:
     """`computation`, in a form whose bf16 operands LLVM cannot convert to fp16.
 
-    LLVM too does in fp16 a sum or a product that is rounded to fp16, if no operand has more digits.
-    That holds for bf16, whose range it overlooks. It does not look through a rounded product.
+    Where a sum or a product is rounded to fp16 and no operand has more digits, LLVM does it in
+    fp16. It counts bf16 as such, and overlooks its range. It cannot see through a rounded product.
     """
     nodes = walk(roots_of(computation.stores))
     held = {each.detail.dtype if each.op is Op.LOAD else each.detail for each in nodes}

@@ -113,14 +113,13 @@ def long_rows(layout: Layout, work: Workload, processors: int) -> Choice:
 
 
 def _fitted_folds(layout: Layout, work: Workload, vector: int, peel: int) -> Tile | None:
-    """A large tensor's unaligned fp32 rows, where a costly fold would spend much of its time on padding."""
+    """For a large tensor's unaligned fp32 rows, where a costly fold would be slowed by padding."""
     costly = work.sweeps == 1 and work.stages == 1 and work.loads == 1 and not work.is_light
-    if not (costly and isinstance(layout.length, int) and is_large(layout)):
+    large = isinstance(layout.length, int) and is_large(layout)
+    if not (costly and large and layout.item_bytes == 4 and peel and 1024 < layout.length <= 4096):
         return None
-    if layout.item_bytes == 4 and peel and 1024 < layout.length <= 4096:
-        unroll = ceil_div(layout.length - layout.length % peel, 256)
-        return Tile(1, 256, unroll, 2, vector, peel=peel, fitted=True)
-    return None
+    unroll = ceil_div(layout.length - layout.length % peel, 256)
+    return Tile(1, 256, unroll, 2, vector, peel=peel, fitted=True)
 
 
 def _whole_rows(layout: Layout, work: Workload, processors: int, vector: int, peel: int) -> Tile:

@@ -239,6 +239,17 @@ def test_a_layer_asks_for_one_carveout_which_its_file_keeps(batch, carveout):
     assert len(binaries) >= 7 and {each.carveout for each in binaries} == {carveout}
 
 
+def test_attention_whose_batch_and_cache_are_both_dynamic(kernel_device):
+    function, batch, keys = GROUPED["enable_gqa"], Dim("batch", min=1, max=4), Dim("keys", max=400)
+    example = *heads(1, 9, torch.bfloat16), torch.ones(2, 1, 1, 9, dtype=torch.bool)
+    dims = [{0: batch}, {0: batch, 2: keys}, {0: batch, 2: keys}, {0: batch, 3: keys}]
+    module = fused(function, *example, dims=dims)
+    assert {"attention", "split attention"} <= schedules(module)
+    for rows, length in ((1, 300), (2, 40)):
+        inputs = *heads(1, length, torch.bfloat16), torch.rand(2, 1, 1, length) > 0.3
+        check(module, function, *(each[:rows] for each in inputs))
+
+
 def test_causal_attention_and_the_reason_for_leaving_it(kernel_device):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
