@@ -56,7 +56,8 @@ def with_wide_operands(computation: Computation) -> Computation:
     """
     nodes = walk(roots_of(computation.stores))
     held = {each.detail.dtype if each.op is Op.LOAD else each.detail for each in nodes}
-    if torch.bfloat16 not in held:
+    buffers = {spec.dtype for spec in (*computation.inputs, *computation.outputs)}
+    if torch.bfloat16 not in held or torch.float16 not in held | buffers:
         return computation
 
     def hidden(value: Node) -> Node:

@@ -124,7 +124,7 @@ def _packed_fma() -> Form:
     return _in_ptx(Either("bf16", bf16, fp16), ex.narrow_fma)
 
 
-def _fma_in_torch(
+def _packed_fma_in_torch(
     a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
     exact = a.to(dtype).double() * b.to(dtype).double() + c.to(dtype).double()
@@ -249,7 +249,7 @@ TABLE: dict[Op, OpInfo] = {
         ARITHMETIC,
     ),
     # `a * b + c` in the 16-bit type that is its detail, for two elements in one instruction.
-    Op.PACKED_FMA: OpInfo(_packed_fma(), _fma_in_torch, left_to_torch, FLOAT),
+    Op.PACKED_FMA: OpInfo(_packed_fma(), _packed_fma_in_torch, left_to_torch, FLOAT),
     Op.NEG: _like_torch(
         "neg",
         Either("int32", Either("tl_inline_asm", _NEGATE, operator.neg), operator.neg),

@@ -53,10 +53,8 @@ def _by_magnitude(layout: Layout, work: Workload, processors: int) -> Choice:
         return _square(layout)
     if work.crosswise:
         return _transposing(layout, work, processors)
-    if tile_of_pairs := in_pairs(layout, work):
-        return tile_of_pairs, 1
     if layout.length <= _SHORT_ROW:
-        return short_rows(layout, work), 1
+        return in_pairs(layout, work) or short_rows(layout, work), 1
     return long_rows(layout, work, processors)
 
 
